@@ -1,0 +1,75 @@
+"""Base classes and field types shared by the spec, the status and the messages."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic.alias_generators import to_camel
+
+
+class Document(BaseModel):
+    """JSON with camelCase keys. Unknown keys are ignored, so that releases of different ages can talk."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+    )
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True)
+
+    def to_json(self) -> str:
+        return self.model_dump_json(exclude_none=True)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One constraint across fields, stated for the API server (CEL) and for the command line (Python)."""
+
+    message: str
+    cel: str
+    holds: Callable[[Any], object]
+
+
+class Section(Document):
+    """Part of a job file: as strict as the API server, so that both refuse the same files."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, validate_by_name=False)
+    rules: ClassVar[tuple[Rule, ...]] = ()
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_null(cls, value: object) -> object:
+        if value is None:
+            raise ValueError("has no value; give it one ({} for a block of defaults), or leave it out")
+        return value
+
+    @model_validator(mode="after")
+    def _check_rules(self) -> Self:
+        for rule in self.rules:
+            if not rule.holds(self):
+                raise ValueError(rule.message)
+        return self
+
+    def digest(self, fields: set[str]) -> str:
+        """Changes when one of the fields does. Defaults are left out, so a release may add fields."""
+        values = self.model_dump(mode="json", include=fields, exclude_defaults=True)
+        return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _whole_number(value: object) -> object:
+    # kubectl sends 1e3 and 1000.0 as integers.
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+WHOLE = BeforeValidator(_whole_number)
+Count = Annotated[int, Field(ge=0, le=2**31 - 1), WHOLE]
+Positive = Annotated[int, Field(ge=1, le=2**31 - 1), WHOLE]
+Name = Annotated[str, Field(min_length=1, max_length=253)]
+Location = Annotated[str, Field(min_length=1, max_length=4096)]

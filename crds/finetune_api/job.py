@@ -1,0 +1,35 @@
+"""The FineTuneJob object as a whole."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from finetune_api.base import Document
+from finetune_api.spec import Spec
+from finetune_api.status import Status
+
+# Leaves room for a pod's suffix within a host name's 63 characters.
+MAX_NAME_LENGTH = 40
+NAME_PATTERN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
+
+
+class Metadata(Document):
+    name: str = Field(max_length=MAX_NAME_LENGTH, pattern=NAME_PATTERN)
+    namespace: str = "default"
+    uid: str = ""
+    generation: int = 1
+    resource_version: str | None = None
+    deletion_timestamp: str | None = None
+
+
+class FineTuneJob(Document):
+    """Fine-tunes a language model on one or more nodes, and resumes it after any interruption."""
+
+    api_version: Literal["finetune.dev/v1alpha1"]
+    kind: Literal["FineTuneJob"]
+    metadata: Metadata
+    spec: Spec
+    """What to train (model, data, method, lora, training, storage), which is fixed once the first step has finished,
+    and how to run it, which can be edited at any time."""
+    status: Status = Status()
+    """What the operator has observed."""

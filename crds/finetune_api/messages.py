@@ -1,0 +1,89 @@
+"""What the operator and a pod's agent tell each other.
+
+Agents outlive operators, so a field may be added but never changed. `version` is for a change that cannot be ignored.
+"""
+
+from typing import Any, Literal
+
+from finetune_api import GROUP
+from finetune_api.base import Document
+from finetune_api.status import DataCounts, Output, Progress, SavedCheckpoint
+
+PROTOCOL_VERSION = 1
+AGENT_PORT = 8471
+ASSIGNMENT_ANNOTATION = f"{GROUP}/assignment"
+# A report has to fit in a pod's termination message, which keeps 4 KiB.
+MAX_MESSAGE_LENGTH = 1500
+
+
+class Assignment(Document):
+    """An order to one agent. It is the whole truth each time, so an agent may miss any number of them."""
+
+    version: int = PROTOCOL_VERSION
+    order: Literal["wait", "run", "drain", "abort", "exit"]
+    job_name: str
+    job_uid: str
+    # Left unparsed here: an agent must still obey `abort` when the spec has a field that it does not know.
+    spec: dict[str, Any] = {}
+    attempt: int = 0
+    node_rank: int = 0
+    nodes: int = 1
+    leader: str = ""
+    run_id: str | None = None
+    # With this set, an empty run folder is a loss and not a fresh start.
+    has_checkpoint: bool = False
+
+
+class Outcome(Document):
+    """How an attempt ended on one node."""
+
+    kind: Literal["Invalid", "Waiting", "Failed", "PeerLost", "Stopped", "Succeeded"]
+    reason: str = ""
+    message: str = ""
+
+
+class Resumption(Document):
+    """Where an attempt started."""
+
+    step: int
+    # The last step that the run folder had seen finish.
+    reached_step: int
+    kept_seconds: float
+    time: float
+
+
+class RunReport(Document):
+    """What rank 0 knows of the run. It starts empty with each attempt."""
+
+    stage: Literal["Loading", "Training", "Exporting"] = "Loading"
+    run_id: str | None = None
+    strategy: str | None = None
+    data: DataCounts | None = None
+    resumption: Resumption | None = None
+    progress: Progress | None = None
+    kept_seconds: float | None = None
+    step_ended_at: float | None = None
+    checkpoint: SavedCheckpoint | None = None
+    output: Output | None = None
+    warning: str | None = None
+
+
+# They change with every step, so they do not end a long poll.
+PROGRESS_FIELDS = frozenset({"progress", "kept_seconds", "step_ended_at"})
+
+
+class Report(Document):
+    """An agent's state, served at /status."""
+
+    version: int = PROTOCOL_VERSION
+    # Rises with each change other than progress. `/status?after=N&wait=S` answers once it differs from N.
+    revision: int = 0
+    # The model's files are on this node, or fetching them has been given up.
+    prepared: bool = False
+    # Already listening for the next attempt's ranks.
+    rendezvous_port: int = 0
+    terminating: bool = False
+    attempt: int = 0
+    # Absent while the attempt's ranks run.
+    outcome: Outcome | None = None
+    run: RunReport = RunReport()

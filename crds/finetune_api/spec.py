@@ -1,0 +1,52 @@
+"""A FineTuneJob's spec: what to train and, apart from that, how to run it."""
+
+from typing import Literal
+
+from finetune_api.base import Section
+from finetune_api.how import Checkpoint, FailurePolicy, Strategy, Workers
+from finetune_api.what import Data, Lora, Model, Storage, Training
+
+WHAT = ("model", "data", "method", "lora", "training", "storage")
+
+DEFAULT_LEARNING_RATES = {"sft": 2e-5}
+ADAPTER_RATE_FACTOR = 10
+
+
+class Spec(Section):
+    model: Model
+    """The model to start from."""
+    data: Data
+    """The training data."""
+    method: Literal["sft"] = "sft"
+    """The objective. `sft` is cross-entropy on what the model would have to generate."""
+    lora: Lora | None = None
+    """Train a LoRA adapter. Absent: all weights train."""
+    training: Training = Training()
+    """The run's length and the optimizer."""
+    storage: Storage | None = None
+    """Where the run folder is, and what relative paths start from. Required on a cluster."""
+
+    strategy: Strategy = Strategy()
+    """The engine and its memory settings."""
+    workers: Workers = Workers()
+    """The pods."""
+    checkpoint: Checkpoint = Checkpoint()
+    """When to save, and what to keep."""
+    failure_policy: FailurePolicy = FailurePolicy()
+    """How much trouble to put up with."""
+    suspend: bool = False
+    """True saves and frees the pods. False goes on from the same step."""
+
+    @property
+    def learning_rate(self) -> float:
+        if self.training.learning_rate is not None:
+            return self.training.learning_rate
+        return DEFAULT_LEARNING_RATES[self.method] * (ADAPTER_RATE_FACTOR if self.lora else 1)
+
+    @property
+    def what_digest(self) -> str:
+        return self.digest(set(WHAT))
+
+    @property
+    def how_digest(self) -> str:
+        return self.digest(set(Spec.model_fields) - {*WHAT, "suspend"})

@@ -1,0 +1,158 @@
+"""A FineTuneJob's status. It is also the operator's only memory."""
+
+from datetime import datetime
+from typing import Literal
+
+from finetune_api.base import Document
+
+Phase = Literal["Pending", "Starting", "Running", "Recovering", "Suspended", "Succeeded", "Failed"]
+
+
+class Condition(Document):
+    type: str
+    """Ready, Reconciling, Stalled, Succeeded or Failed."""
+    status: Literal["True", "False"]
+    """Whether the condition holds."""
+    reason: str
+    """The job's reason, in one CamelCase word."""
+    message: str
+    """The job's message."""
+    last_transition_time: datetime
+    """When `status` last changed."""
+    observed_generation: int
+    """The generation of the spec that this describes."""
+
+
+class DataCounts(Document):
+    rows: int
+    """Rows that are trained on."""
+    skipped: int = 0
+    """Rows that were left out as invalid or too long."""
+    truncated: int = 0
+    """Rows that were cut to maxLength."""
+
+
+class Progress(Document):
+    step: int
+    """The last finished step."""
+    total_steps: int
+    """The steps of the whole run."""
+    loss: float | None = None
+    """The last finished step's loss."""
+    tokens_per_second: int | None = None
+    """The recent speed, over all ranks."""
+    eta_seconds: int | None = None
+    """The time left at the recent speed."""
+
+
+class SavedCheckpoint(Document):
+    step: int
+    """The step after which it was saved."""
+    uri: str
+    """Its folder, as the workers see it."""
+
+
+class Output(Document):
+    model: str
+    """The folder of the trained model or adapter, as the workers see it."""
+
+
+class Cause(Document):
+    kind: Literal["Requested", "Preemption", "Failure", "Invalid", "Waiting"]
+    """The kind of cause, which decides what it costs the job."""
+    reason: str
+    """The cause in one CamelCase word."""
+    message: str
+    """The cause in a sentence."""
+
+
+class Group(Document):
+    members: list[str]
+    """The attempt's pods by node rank. The first leads."""
+    leader: str
+    """The address at which the ranks meet."""
+    what: str
+    """A digest of what the attempt trains."""
+    how: str
+    """A digest of how the attempt runs."""
+    order: Literal["run", "drain", "abort"] = "run"
+    """What the members are told: train, save and stop, or stop at once."""
+    cause: Cause | None = None
+    """Why the attempt is ending, as far as is known."""
+    deadline: datetime | None = None
+    """When members that have not stopped are given up."""
+    resumed: bool = False
+    """Whether the attempt's starting point has been entered in lostSteps."""
+
+
+class Clock(Document):
+    since: float
+    """When the first step began, in Unix seconds, moved on by the time spent suspended."""
+    inherited_seconds: float
+    """The seconds of steps that the run folder held before this job."""
+    suspended_at: float | None = None
+    """When the present suspension began, in Unix seconds."""
+
+
+class Lifecycle(Document):
+    roster: list[str] = []
+    """The pods that should exist, by slot."""
+    incarnation: int = 0
+    """Raised whenever a slot gets a new pod, so that no name is used twice."""
+    shape: str | None = None
+    """A digest of the fields that the roster's pods were made from."""
+    group: Group | None = None
+    """The attempt that is under way."""
+    setback: Cause | None = None
+    """What the job is recovering from."""
+    retry_at: datetime | None = None
+    """The end of the present back-off."""
+    fruitless_attempts: int = 0
+    """Attempts in a row that ended, free of charge, with no new checkpoint."""
+    clock: Clock | None = None
+    """What goodput is measured from."""
+
+
+class Status(Document):
+    phase: Phase = "Pending"
+    """Pending, Starting, Running, Recovering, Suspended, Succeeded or Failed."""
+    reason: str | None = None
+    """Why the job is in this phase, in one CamelCase word."""
+    message: str | None = None
+    """The cause, and the cure where there is one."""
+    observed_generation: int = -1
+    """The generation of the spec that this status describes. -1 until the operator has seen the job."""
+    conditions: list[Condition] = []
+    """Ready (running or succeeded), Reconciling, Stalled, Succeeded and Failed."""
+    run_id: str | None = None
+    """Names the run. It is set when the first step has finished, and fixes what is trained."""
+    attempt: int = 0
+    """The number of the latest process group, from 1."""
+    preemptions: int = 0
+    """Attempts that the cluster ended. They are free."""
+    failures: int = 0
+    """Crashes and hangs over the job's life."""
+    consecutive_failures: int = 0
+    """Failures since the last new checkpoint or edit. Above maxFailures the job fails."""
+    strategy: str | None = None
+    """The engine that runs now, with auto resolved."""
+    world_size: int | None = None
+    """The ranks of the latest attempt."""
+    worker_image: str | None = None
+    """The operator's default image at the job's first start, used unless workers.image is set."""
+    data: DataCounts | None = None
+    """What became of the rows."""
+    progress: Progress | None = None
+    """How far the run is. It is updated at most every 10 seconds."""
+    checkpoint: SavedCheckpoint | None = None
+    """The newest complete checkpoint."""
+    resumed_from_step: int | None = None
+    """The step of the checkpoint that the latest attempt started from."""
+    lost_steps: int = 0
+    """Finished steps that had to be done again."""
+    goodput: float | None = None
+    """Seconds in kept steps, over the seconds since the first step began, less suspension."""
+    output: Output | None = None
+    """What the job made."""
+    lifecycle: Lifecycle = Lifecycle()
+    """The operator's own records. Their form may change between releases."""
