@@ -1,0 +1,67 @@
+"""A cluster whose nodes really run pods: the jail's, or one that the user names."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tests.support.cluster import checkout
+from tests.support.cluster.claim import Claim
+from tests.support.cluster.client import Cluster
+
+if TYPE_CHECKING:
+    from tests.support.cluster.jail.handle import Node
+
+OPERATOR_RELEASE = "finetune-operator"
+
+
+@dataclass(frozen=True)
+class Provisions:
+    """What a cluster offers to the tests' pods."""
+
+    operator_image: str
+    worker_image: str
+    storage_class: str | None  # None: the cluster's default.
+    nodes: Sequence["Node"] = ()  # Only the jail's nodes can be disturbed.
+
+
+class RealCluster(Cluster):
+    # Fixed, because the CRD outlives a release and Helm adopts it only under the same name and namespace.
+    operator_namespace = "finetune-test-operator"
+
+    def __init__(self, kubeconfig: Path, tools: Path, scratch: Path, provisions: Provisions) -> None:
+        super().__init__(kubeconfig, tools, scratch)
+        self.operator_image = provisions.operator_image
+        self.worker_image = provisions.worker_image
+        self.storage_class = provisions.storage_class
+        self.nodes = {node.name: node for node in provisions.nodes}
+        self.has_operator = False
+
+    def install_operator(self, *helm_args: str) -> None:
+        """Install or upgrade the chart with this cluster's images, and wait for the operator's pod."""
+        self.has_operator = True  # Even a failed installation leaves something to show and to remove.
+        self.helm(
+            *("upgrade", "--install", OPERATOR_RELEASE, checkout.CHART),
+            *("--create-namespace", "--wait", "--timeout=180s"),
+            _image_values("image", self.operator_image),
+            _image_values("worker.image", self.worker_image),
+            *helm_args,
+            namespace=self.operator_namespace,
+        )
+
+    def claim(self, namespace: str) -> Claim:
+        return Claim(self, namespace, self.operator_image, self.storage_class)
+
+    def remove_test_objects(self) -> None:
+        """Leave a cluster that outlives the tests as it was found, but for the CRD."""
+        for namespace in list(self.namespaces):
+            self.delete_namespace(namespace)
+        if self.has_operator:
+            self.helm("uninstall", OPERATOR_RELEASE, "--ignore-not-found", namespace=self.operator_namespace)
+            self.kubectl("delete", "namespace", self.operator_namespace, "--ignore-not-found")
+
+
+def _image_values(key: str, image: str) -> str:
+    has_tag = ":" in image.rpartition("/")[2]  # An earlier colon belongs to the registry's port.
+    repository, tag = image.rsplit(":", 1) if has_tag else (image, "latest")
+    return f"--set-string={key}.repository={repository},{key}.tag={tag}"
