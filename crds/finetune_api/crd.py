@@ -83,7 +83,10 @@ def _job_schema() -> Schema:
     properties = schema["properties"]
     properties["apiVersion"] = {"type": "string", "description": "The version of this resource's schema."}
     properties["kind"] = {"type": "string", "description": "The kind of this resource."}
-    properties["metadata"] = {"type": "object", "properties": {"name": {"type": "string", "maxLength": MAX_NAME_LENGTH}}}
+    properties["metadata"] = {
+        "type": "object",
+        "properties": {"name": {"type": "string", "maxLength": MAX_NAME_LENGTH}},
+    }
     properties["spec"]["required"].append("storage")
     schema["required"] = ["spec"]
     schema["x-kubernetes-validations"] = [_fixed_once_trained(field) for field in WHAT]

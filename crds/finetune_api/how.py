@@ -13,8 +13,28 @@ class Fsdp(Section):
     `hybrid` shards within a node and replicates across nodes. `none` replicates."""
 
 
+class DeepSpeed(Section):
+    stage: Annotated[int, Field(ge=1, le=3), WHOLE] = 2
+    """ZeRO's stage: 1 shards the optimizer's state, 2 the gradients too, and 3 the weights too."""
+
+
+Degree = Annotated[int, Field(ge=1, le=1024), WHOLE]
+
+
+class Parallelism(Section):
+    tensor: Degree = 1
+    """Ranks that share each layer's matrices."""
+    pipeline: Degree = 1
+    """Ranks that each hold a run of the layers."""
+    expert: Degree = 1
+    """Ranks that each hold some of a layer's experts. They are drawn from the tensor and data ranks."""
+
+    def divides(self, ranks: int) -> bool:
+        return ranks % (self.tensor * self.pipeline) == 0 and ranks % (self.expert * self.pipeline) == 0
+
+
 class Strategy(Section):
-    type: Literal["auto", "ddp", "fsdp"] = "auto"
+    type: Literal["auto", "ddp", "fsdp", "deepspeed", "megatron", "megatron-fsdp"] = "auto"
     """The engine. `auto` is ddp."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """The precision of the passes. `auto` is bf16 on CUDA and fp32 on CPU. Trainable master weights and optimizer
@@ -26,13 +46,30 @@ class Strategy(Section):
     offload: Literal["none", "optimizer", "all"] = "none"
     """What to keep in host memory: the optimizer's state, or the weights too."""
     fsdp: Fsdp = Fsdp()
-    """Settings of the fsdp engine. Other engines ignore them."""
+    """Settings of the fsdp and megatron-fsdp engines. Other engines ignore them."""
+    deepspeed: DeepSpeed = DeepSpeed()
+    """Settings of the deepspeed engine. Other engines ignore them."""
+    parallelism: Parallelism = Parallelism()
+    """Model parallelism, for the megatron engine. The remaining ranks are data parallel."""
 
     rules = (
         Rule(
-            "this engine has no such offload: fsdp takes `all`",
-            "self.offload == 'none' || (self.type == 'fsdp' && self.offload == 'all')",
-            lambda self: self.offload == "none" or (self.type, self.offload) == ("fsdp", "all"),
+            "offload: optimizer needs type deepspeed or megatron",
+            "self.offload != 'optimizer' || self.type in ['deepspeed', 'megatron']",
+            lambda self: self.offload != "optimizer" or self.type in ("deepspeed", "megatron"),
+        ),
+        Rule(
+            "offload: all needs type fsdp, or deepspeed at stage 3",
+            "self.offload != 'all' || self.type == 'fsdp' || (self.type == 'deepspeed' && self.deepspeed.stage == 3)",
+            lambda self: (
+                self.offload != "all" or self.type == "fsdp" or (self.type == "deepspeed" and self.deepspeed.stage == 3)
+            ),
+        ),
+        Rule(
+            "parallelism above 1 needs type megatron",
+            "self.type == 'megatron' || "
+            "self.parallelism.tensor * self.parallelism.pipeline * self.parallelism.expert == 1",
+            lambda self: self.type == "megatron" or self.parallelism.divides(1),
         ),
     )
 
@@ -74,10 +111,13 @@ class Workers(Section):
     container is called `worker`."""
 
     @property
+    def gpus(self) -> list[Quantity]:
+        # Kubernetes takes no request for a GPU without an equal limit.
+        return [count for name, count in self.resources.limits.items() if name.endswith("/gpu")]
+
+    @property
     def processes(self) -> int:
-        resources = {**self.resources.requests, **self.resources.limits}
-        gpus = sum(int(count) for name, count in resources.items() if name.endswith("/gpu") and str(count).isdigit())
-        return self.processes_per_node or gpus or 1
+        return self.processes_per_node or sum(int(count) for count in self.gpus if str(count).isdecimal()) or 1
 
 
 class Checkpoint(Section):

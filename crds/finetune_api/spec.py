@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from finetune_api.base import Section
+from finetune_api.base import Rule, Section
 from finetune_api.how import Checkpoint, FailurePolicy, Strategy, Workers
 from finetune_api.what import Data, Lora, Model, Storage, Training
 
@@ -36,6 +36,23 @@ class Spec(Section):
     """How much trouble to put up with."""
     suspend: bool = False
     """True saves and frees the pods. False goes on from the same step."""
+
+    rules = (
+        # With the ranks left to the GPUs, the workers make this check.
+        Rule(
+            "the ranks (workers.nodes times workers.processesPerNode) must be a multiple of "
+            "strategy.parallelism's tensor times pipeline, and of its expert times pipeline",
+            "(!has(self.workers.processesPerNode) && "
+            "self.workers.resources.limits.exists(name, name.endsWith('/gpu'))) || "
+            "[self.strategy.parallelism.tensor, self.strategy.parallelism.expert].all(degree, "
+            "self.workers.nodes * (has(self.workers.processesPerNode) ? self.workers.processesPerNode : 1) "
+            "% (degree * self.strategy.parallelism.pipeline) == 0)",
+            lambda self: (
+                (not self.workers.processes_per_node and self.workers.gpus)
+                or self.strategy.parallelism.divides(self.workers.nodes * self.workers.processes)
+            ),
+        ),
+    )
 
     @property
     def learning_rate(self) -> float:

@@ -289,6 +289,9 @@ spec:
                     - auto
                     - ddp
                     - fsdp
+                    - deepspeed
+                    - megatron
+                    - megatron-fsdp
                     type: string
                   precision:
                     default: auto
@@ -333,11 +336,49 @@ spec:
                         type: string
                     type: object
                     default: {}
-                    description: Settings of the fsdp engine. Other engines ignore them.
+                    description: Settings of the fsdp and megatron-fsdp engines. Other engines ignore them.
+                  deepspeed:
+                    properties:
+                      stage:
+                        default: 2
+                        description: "ZeRO's stage: 1 shards the optimizer's state, 2 the gradients too, and 3 the weights too."
+                        maximum: 3
+                        minimum: 1
+                        type: integer
+                    type: object
+                    default: {}
+                    description: Settings of the deepspeed engine. Other engines ignore them.
+                  parallelism:
+                    properties:
+                      tensor:
+                        default: 1
+                        description: Ranks that share each layer's matrices.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      pipeline:
+                        default: 1
+                        description: Ranks that each hold a run of the layers.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      expert:
+                        default: 1
+                        description: Ranks that each hold some of a layer's experts. They are drawn from the tensor and data ranks.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                    type: object
+                    default: {}
+                    description: Model parallelism, for the megatron engine. The remaining ranks are data parallel.
                 type: object
                 x-kubernetes-validations:
-                - message: 'this engine has no such offload: fsdp takes `all`'
-                  rule: self.offload == 'none' || (self.type == 'fsdp' && self.offload == 'all')
+                - message: 'offload: optimizer needs type deepspeed or megatron'
+                  rule: self.offload != 'optimizer' || self.type in ['deepspeed', 'megatron']
+                - message: 'offload: all needs type fsdp, or deepspeed at stage 3'
+                  rule: self.offload != 'all' || self.type == 'fsdp' || (self.type == 'deepspeed' && self.deepspeed.stage == 3)
+                - message: parallelism above 1 needs type megatron
+                  rule: self.type == 'megatron' || self.parallelism.tensor * self.parallelism.pipeline * self.parallelism.expert == 1
                 default: {}
                 description: The engine and its memory settings.
               workers:
@@ -466,6 +507,9 @@ spec:
             - data
             - storage
             type: object
+            x-kubernetes-validations:
+            - message: the ranks (workers.nodes times workers.processesPerNode) must be a multiple of strategy.parallelism's tensor times pipeline, and of its expert times pipeline
+              rule: "(!has(self.workers.processesPerNode) && self.workers.resources.limits.exists(name, name.endsWith('/gpu'))) || [self.strategy.parallelism.tensor, self.strategy.parallelism.expert].all(degree, self.workers.nodes * (has(self.workers.processesPerNode) ? self.workers.processesPerNode : 1) % (degree * self.strategy.parallelism.pipeline) == 0)"
             description: What to train (model, data, method, lora, training, storage), which is fixed once the first step has finished, and how to run it, which can be edited at any time.
           status:
             properties:

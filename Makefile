@@ -1,0 +1,47 @@
+PYTHON ?= $(shell command -v python3.11 || command -v python3)
+VENV := .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest
+CRD := crds/finetunejob.yaml
+CHART_CRD := charts/finetune-operator/templates/crd.yaml
+
+.PHONY: install run test test-all test-fast test-gpu lint format generate
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet -c constraints.txt -e '.[worker,deepspeed,megatron,dev]'
+	touch $@
+
+run: install
+	$(BIN)/finetune run examples/quickstart.yaml
+	$(BIN)/python examples/ask.py runs/quickstart/model "Who are you?"
+
+test: install
+	$(PYTEST) -m 'not matrix' $(ARGS)
+
+test-all: install
+	$(PYTEST) $(ARGS)
+
+test-fast: install
+	$(PYTEST) -m 'not slow and not matrix' $(ARGS)
+
+test-gpu: install
+	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; \
+	then $(PYTEST) -m gpu --cuda $(ARGS); \
+	else echo "There is no GPU that torch can use, so no GPU test has run."; fi
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+generate: install
+	$(BIN)/python -m finetune_api.crd > $(CRD)
+	cp $(CRD) $(CHART_CRD)

@@ -1,0 +1,71 @@
+"""Drives one job on this machine with the operator's own passes, until it ends or a signal stops it."""
+
+import asyncio
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from finetune_api.how import Workers
+from finetune_api.job import FineTuneJob
+from finetune_api.status import Status
+from finetune_operator.backends.agents import Agents, agent_session
+from finetune_operator.backends.local import Folders, LocalBackend
+from finetune_operator.cli.display import Display
+from finetune_operator.reconcile import reconcile, rest
+
+_PROGRESS_SECONDS = 0.2
+# `timeout` and some shells send a signal twice, which is not a user's second Ctrl-C.
+_ECHO_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: Status
+    stopped_by: int | None
+
+    @property
+    def exit_code(self) -> int:
+        if self.status.phase == "Succeeded":
+            return 0
+        return 128 + self.stopped_by if self.stopped_by and self.status.phase != "Failed" else 1
+
+
+def _without_pod_fields(job: FineTuneJob) -> FineTuneJob:
+    workers = job.spec.workers
+    local = Workers().model_copy(update={"nodes": workers.nodes, "processes_per_node": workers.processes_per_node})
+    return job.model_copy(update={"spec": job.spec.model_copy(update={"workers": local})})
+
+
+def _suspended(job: FineTuneJob) -> FineTuneJob:
+    return job.model_copy(update={"spec": job.spec.model_copy(update={"suspend": True})})
+
+
+async def run_locally(job: FineTuneJob, storage: Path, inputs: Path, display: Display) -> Ending:
+    loop, wake = asyncio.get_running_loop(), asyncio.Event()
+    signals: list[tuple[int, float]] = []
+
+    def on_signal(number: int) -> None:
+        signals.append((number, loop.time()))
+        wake.set()
+
+    def insists() -> bool:
+        return len(signals) > 1 and signals[-1][0] == signal.SIGINT and signals[-1][1] - signals[0][1] > _ECHO_SECONDS
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, on_signal, number)
+    async with agent_session() as session:
+        with TemporaryDirectory(prefix="finetune-") as scratch:
+            agents = Agents(session, wake.set, _PROGRESS_SECONDS)
+            folders = Folders(storage, inputs, Path(scratch))
+            backend = LocalBackend(_without_pod_fields(job), folders, agents, wake.set, display.event, display.output)
+            try:
+                while not insists():
+                    decision = await reconcile(_suspended(backend.job) if signals else backend.job, backend)
+                    display.status(decision.status)
+                    if decision.status.phase in ("Succeeded", "Failed", "Suspended"):
+                        break
+                    await rest(wake, decision.wake_at, at_most=1)
+            finally:
+                await backend.close()
+    return Ending(backend.job.status, signals[0][0] if signals else None)

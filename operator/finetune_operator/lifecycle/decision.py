@@ -1,0 +1,44 @@
+"""What a pass decides."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from finetune_api.messages import Assignment
+from finetune_api.status import Status
+
+
+@dataclass(frozen=True)
+class Create:
+    name: str
+    assignment: Assignment
+
+
+@dataclass(frozen=True)
+class Assign:
+    name: str
+    assignment: Assignment
+
+
+@dataclass(frozen=True)
+class Delete:
+    name: str
+
+
+Action = Create | Assign | Delete
+
+
+@dataclass(frozen=True)
+class Event:
+    reason: str
+    message: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Decision:
+    status: Status
+    # They follow from the status, so a pass that dies half way is simply made again.
+    actions: list[Action]
+    events: list[Event]
+    # When to look again even if nothing happens.
+    wake_at: datetime | None

@@ -1,0 +1,106 @@
+"""Puts the job's state into words: its phase, reason, message and conditions."""
+
+from datetime import datetime
+
+from finetune_api.job import FineTuneJob
+from finetune_api.status import Cause, Condition, Group, Phase, Status
+from finetune_operator.lifecycle.decision import Event
+from finetune_operator.lifecycle.progress import leaders_report
+from finetune_operator.lifecycle.seen import Seen
+
+_CONDITIONS = {
+    "Ready": ("Running", "Succeeded"),
+    "Reconciling": ("Pending", "Starting", "Recovering"),
+    "Stalled": ("Failed",),
+    "Succeeded": ("Succeeded",),
+    "Failed": ("Failed",),
+}
+# Other changes are announced by whatever decides them.
+_ANNOUNCED = ("Training", "Suspending", "Regrouping", "Suspended", "Finished")
+
+Words = tuple[Phase, str, str]
+
+
+def is_over(status: Status) -> bool:
+    return status.phase in ("Succeeded", "Failed")
+
+
+def size(status: Status) -> str:
+    nodes, ranks = len(status.lifecycle.roster), status.world_size
+    return f"{nodes} node{'s' * (nodes != 1)} with {ranks} rank{'s' * (ranks != 1)}"
+
+
+def describe(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> list[Event]:
+    phase, reason, message = _words(job, status, seen)
+    changed = reason != status.reason
+    set_phase(status, (phase, reason, message), now)
+    obstacle = _obstacle(status, seen)
+    obstructed = obstacle is not None and obstacle.reason == reason
+    return [Event(reason, message, warning=obstructed)] if changed and (reason in _ANNOUNCED or obstructed) else []
+
+
+def set_phase(status: Status, words: Words, now: datetime) -> None:
+    status.phase, status.reason, status.message = words
+    since = {(condition.type, condition.status): condition.last_transition_time for condition in status.conditions}
+    status.conditions = [
+        Condition(
+            type=name,
+            status="True" if status.phase in phases else "False",
+            reason=status.reason,
+            message=status.message,
+            last_transition_time=since.get((name, str(status.phase in phases)), now.replace(microsecond=0)),
+            observed_generation=status.observed_generation,
+        )
+        for name, phases in _CONDITIONS.items()
+    ]
+
+
+def _words(job: FineTuneJob, status: Status, seen: Seen) -> Words:
+    state = status.lifecycle
+    if status.phase == "Succeeded":
+        return "Succeeded", "Finished", f"The trained model is in {status.output and status.output.model}."
+    if status.phase == "Failed":
+        cause = state.setback or Cause(kind="Invalid", reason=str(status.reason), message=str(status.message))
+        return "Failed", cause.reason, cause.message
+    if state.group:
+        return _of_attempt(job, status, state.group, seen)
+    if job.spec.suspend:
+        saved = f"Stopped after step {status.checkpoint.step}, which is saved" if status.checkpoint else "Stopped"
+        return "Suspended", "Suspended", f"{saved}."
+    if trouble := _obstacle(status, seen) or state.setback:
+        return "Recovering" if state.setback and _has_run(status) else "Pending", trouble.reason, trouble.message
+    if all(name in seen.workers and seen.workers[name].state == "running" for name in state.roster):
+        return "Starting", "Preparing", "The workers are loading their libraries and fetching the model."
+    return "Pending", "WaitingForWorkers", "Waiting for the workers to start."
+
+
+def _of_attempt(job: FineTuneJob, status: Status, group: Group, seen: Seen) -> Words:
+    report, setback = leaders_report(job, status, seen), status.lifecycle.setback
+    stage = report.run.stage if report else "Loading"
+    if group.cause and group.cause.kind == "Requested":
+        return "Starting" if stage == "Loading" else "Running", group.cause.reason, group.cause.message
+    if group.order != "run":
+        if group.cause and group.cause.kind == "Preemption":
+            return "Recovering", group.cause.reason, group.cause.message
+        phase: Phase = "Recovering" if _has_run(status) else "Starting"
+        return phase, "Stopping", f"Attempt {status.attempt} is ending. Waiting to hear from each worker."
+    if report is None and status.phase == "Running" and group.resumed:
+        # The operator has just started, and has yet to hear from the leader.
+        return "Running", str(status.reason), str(status.message)
+    if stage == "Training":
+        return "Running", "Training", f"Training with {status.strategy} on {size(status)}."
+    if stage == "Exporting":
+        return "Running", "Exporting", "Training is done. Writing the model."
+    if setback:
+        return "Recovering" if _has_run(status) else "Starting", setback.reason, setback.message
+    return "Starting", "Loading", "Loading the data and the model."
+
+
+def _has_run(status: Status) -> bool:
+    return bool(status.run_id or status.failures or status.preemptions)
+
+
+def _obstacle(status: Status, seen: Seen) -> Cause | None:
+    workers = [seen.workers.get(name) for name in status.lifecycle.roster]
+    obstacles = (worker.obstacle if worker else seen.obstacle for worker in workers)
+    return next(filter(None, obstacles), None)

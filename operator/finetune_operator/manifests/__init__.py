@@ -1,0 +1,11 @@
+"""Kubernetes objects, as pure functions: those that the operator creates, and what it reads from a pod."""
+
+from typing import Any
+
+from finetune_api import GROUP
+
+Manifest = dict[str, Any]
+
+JOB_NAME_LABEL = f"{GROUP}/job-name"
+JOB_UID_LABEL = f"{GROUP}/job-uid"
+CONTAINER = "worker"

@@ -1,0 +1,25 @@
+"""Lays a user's pod template over a generated pod."""
+
+from typing import Any
+
+# One volume may be mounted in several places, so a mount goes by its path.
+_KEYS = {"volumeMounts": "mountPath"}
+# These hold one of several alternatives, and merging two items would leave both.
+_REPLACED_WHOLE = ("volumes", "env")
+
+
+def merge(base: Any, overlay: Any, field: str = "") -> Any:
+    if isinstance(base, dict) and isinstance(overlay, dict):
+        merged = {**base, **{key: merge(base.get(key), value, key) for key, value in overlay.items()}}
+        return {key: value for key, value in merged.items() if value is not None}
+    key = _KEYS.get(field, "name")
+    if _is_keyed(base, key) and _is_keyed(overlay, key):
+        items = {item[key]: item for item in base}
+        for item in overlay:
+            items[item[key]] = item if field in _REPLACED_WHOLE else merge(items.get(item[key]), item)
+        return list(items.values())
+    return overlay
+
+
+def _is_keyed(items: Any, key: str) -> bool:
+    return isinstance(items, list) and all(isinstance(item, dict) and isinstance(item.get(key), str) for item in items)

@@ -1,0 +1,99 @@
+"""What a pod's status says about its worker."""
+
+from contextlib import suppress
+from datetime import datetime
+from typing import Literal
+
+from finetune_api.messages import ASSIGNMENT_ANNOTATION, Assignment, Report
+from finetune_api.status import Cause
+from finetune_operator.lifecycle.seen import Worker
+from finetune_operator.manifests import CONTAINER, Manifest
+
+_ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+_DISRUPTIONS = {
+    "EvictionByEvictionAPI": ("Evicted", "was evicted"),
+    "PreemptionByScheduler": ("Preempted", "was preempted by a pod of higher priority"),
+    "DeletionByTaintManager": ("NodeLost", "was taken off its node, which is lost or tainted"),
+    "DeletionByPodGC": ("NodeLost", "lost its node"),
+}
+
+
+def worker_of(pod: Manifest) -> Worker:
+    metadata, status = pod["metadata"], pod.get("status", {})
+    deleted_at = metadata.get("deletionTimestamp")
+    return Worker(
+        name=metadata["name"],
+        state=_state(status),
+        address=status.get("podIP"),
+        told=_told(metadata),
+        gone_at=datetime.fromisoformat(deleted_at) if deleted_at else None,
+        disruption=_disruption(pod),
+        obstacle=_obstacle(metadata["name"], status),
+        exit_description=_exit_description(status),
+    )
+
+
+def final_report(pod: Manifest) -> Report | None:
+    with suppress(KeyError, ValueError):
+        return Report.model_validate_json(_container_state(pod["status"])["terminated"]["message"])
+    return None
+
+
+def _container_state(status: Manifest) -> Manifest:
+    return next((entry["state"] for entry in status.get("containerStatuses", ()) if entry["name"] == CONTAINER), {})
+
+
+def _state(status: Manifest) -> Literal["pending", "running", "exited"]:
+    # By the container, since a sidecar keeps the pod Running.
+    container = _container_state(status)
+    if status.get("phase") in ("Succeeded", "Failed") or "terminated" in container:
+        return "exited"
+    return "running" if "running" in container and status.get("podIP") else "pending"
+
+
+def _told(metadata: Manifest) -> tuple[str, int]:
+    with suppress(KeyError, ValueError):
+        assignment = Assignment.model_validate_json(metadata["annotations"][ASSIGNMENT_ANNOTATION])
+        return assignment.order, assignment.attempt
+    return "", 0
+
+
+def _condition(status: Manifest, name: str, value: str) -> Manifest | None:
+    return next((c for c in status.get("conditions", ()) if (c["type"], c["status"]) == (name, value)), None)
+
+
+def _disruption(pod: Manifest) -> Cause | None:
+    name, status = pod["metadata"]["name"], pod.get("status", {})
+    target = _condition(status, "DisruptionTarget", "True")
+    # The condition alone is only an intention, which may be dropped.
+    if target and (pod["metadata"].get("deletionTimestamp") or _state(status) == "exited"):
+        reason, what = _DISRUPTIONS.get(target.get("reason", ""), ("Preempted", "was stopped by its node"))
+        return Cause(kind="Preemption", reason=reason, message=f"Worker {name} {what}.")
+    if status.get("reason") == "Evicted":
+        message = f"Worker {name} was evicted for its own use of the node: {status.get('message', '').strip()}"
+        return Cause(kind="Failure", reason="Evicted", message=message)
+    return None
+
+
+def _obstacle(name: str, status: Manifest) -> Cause | None:
+    if problem := _condition(status, "PodScheduled", "False"):
+        what = "is not scheduled"
+    else:
+        containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+        waits = (entry["state"].get("waiting") for entry in containers)
+        problem = next((wait for wait in waits if wait and wait.get("reason") not in _ORDINARY_WAITS), None)
+        what = "cannot start"
+    if not problem:
+        return None
+    reason = problem.get("reason") or "Waiting"
+    return Cause(kind="Waiting", reason=reason, message=f"Worker {name} {what}: {problem.get('message', reason)}")
+
+
+def _exit_description(status: Manifest) -> str:
+    ended = _container_state(status).get("terminated")
+    if not ended:
+        return f"did not start ({status.get('message') or status.get('reason') or 'an init container failed'})"
+    if ended.get("reason") == "OOMKilled":
+        return "went over its memory limit. Raise it in workers.resources, or shard the model with strategy.type"
+    last_line = next(reversed(ended.get("message", "").strip().splitlines()), "")
+    return f"exited with code {ended['exitCode']}" + (f" ({last_line[:300]})" if last_line else "")

@@ -1,0 +1,74 @@
+"""Tiny random models with a real tokenizer and chat template, and rows to train them on."""
+
+import json
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+# Prime, so that no number of ranks divides it.
+VOCABULARY = 263
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 256,
+    "tie_word_embeddings": True,
+    "initializer_range": 0.1,
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True}
+WORDS = ["pod", "node", "save", "step", "loss", "rank", "a", "the", "naïve", "数"]
+
+
+def byte_tokenizer(template=CHAT_TEMPLATE):
+    """A token for each byte."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|start|>", "<|end|>"])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<|end|>", pad_token="<|end|>", chat_template=template
+    )
+
+
+def save_tiny_model(folder, family="llama", dtype=torch.float32, template=CHAT_TEMPLATE, seed=0, **config):
+    tokenizer = byte_tokenizer(template)
+    tokens = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    settings = {name: value for name, value in {**_SIZES, **config}.items() if value is not None}
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings, **tokens))
+    for weight in model.parameters():
+        # Norms of one and biases of zero would hide a tensor that was never loaded.
+        if weight.ndim == 1:
+            weight.data += torch.randn_like(weight) * 0.1
+    model.to(dtype).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def chats(count, seed=0):
+    """Of one or two exchanges, and of very different lengths."""
+    draw = random.Random(seed)
+
+    def turn(role):
+        return {"role": role, "content": " ".join(draw.choices(WORDS, k=draw.randint(1, 6)))}
+
+    return [
+        {"messages": [turn(role) for _ in range(draw.randint(1, 2)) for role in ("user", "assistant")]}
+        for _ in range(count)
+    ]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(f"{json.dumps(row, ensure_ascii=False)}\n" for row in rows), encoding="utf-8")
+    return path

@@ -1,0 +1,103 @@
+"""A plain transformers loop, one sample at a time in file order, that the product's losses are compared with."""
+
+import functools
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
+
+from finetune_api.spec import Spec
+from finetune_worker.boxes import Box
+from finetune_worker.model.lora import fill_initial
+
+
+def assert_parity(curve, expected, loss=1e-4, norm=1e-3):
+    assert [value for value, _ in curve] == pytest.approx([value for value, _ in expected], rel=loss)
+    assert [value for _, value in curve] == pytest.approx([value for _, value in expected], rel=norm)
+
+
+def plain_curve(spec):
+    return plain_run(spec)[0]
+
+
+def plain_run(spec):
+    """Returns each step's loss and gradient norm, and the trained model."""
+    return _plain_run(spec.model_dump_json(include={"model", "data", "lora", "training"}, exclude_none=True))
+
+
+def _sample(tokenizer, messages):
+    """For the tests' template, which writes each turn as a header, its content and a stop token, then a newline."""
+    ids, labels = [], []
+    for message in messages:
+        header = tokenizer.encode(f"{'' if not ids else chr(10)}<|start|>{message['role']}\n", add_special_tokens=False)
+        body = tokenizer.encode(f"{message['content']}<|end|>", add_special_tokens=False)
+        ids += header + body
+        labels += [-100] * len(header) + (body if message["role"] == "assistant" else [-100] * len(body))
+    return torch.tensor(ids), torch.tensor(labels)
+
+
+def _with_adapter(model, spec):
+    experts = [name for name, weight in model.named_parameters() if "experts" in name and weight.ndim == 3]
+    layers = [name for name, layer in model.named_modules() if type(layer).__name__ in ("Linear", "Conv1D")]
+    layers = [name for name in layers if layer_is_targeted(name, spec.lora.targets)]
+    experts = [name for name in experts if layer_is_targeted(name, spec.lora.targets)]
+    config = LoraConfig(
+        r=spec.lora.rank, lora_alpha=spec.lora.alpha, target_modules=layers, target_parameters=experts or None
+    )
+    model = get_peft_model(model, config)
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            name = name.removeprefix("base_model.model.").replace(".default", "")
+            fill_initial(Box.whole(name, weight.data), weight.shape, spec.training.seed)
+    return model
+
+
+def layer_is_targeted(name, targets):
+    return name != "lm_head" and ("all-linear" in targets or name.rpartition(".")[2] in targets)
+
+
+@functools.cache
+def _plain_run(spec_json):
+    spec = Spec.model_validate(json.loads(spec_json))
+    assert not spec.data.shuffle
+    training = spec.training
+    tokenizer = AutoTokenizer.from_pretrained(spec.model.path)
+    model = AutoModelForCausalLM.from_pretrained(spec.model.path, dtype=torch.float32).train()
+    model = _with_adapter(model, spec) if spec.lora else model
+    lines = Path(spec.data.train[0].path).read_text(encoding="utf-8").splitlines()
+    samples = [_sample(tokenizer, json.loads(line)["messages"]) for line in lines]
+    epoch = [samples[start : start + training.batch_size] for start in range(0, len(samples), training.batch_size)]
+    steps = training.max_steps or math.ceil(training.epochs * len(epoch))
+
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(
+        [
+            {"params": [weight for weight in weights if weight.ndim >= 2], "weight_decay": training.weight_decay},
+            {"params": [weight for weight in weights if weight.ndim < 2], "weight_decay": 0.0},
+        ],
+        lr=training.learning_rate,
+        betas=(training.adam.beta1, training.adam.beta2),
+        eps=training.adam.epsilon,
+    )
+    name = "constant_with_warmup" if training.schedule == "constant" else training.schedule
+    scheduler = get_scheduler(name, optimizer, training.warmup_steps, steps)
+    curve = []
+    for step in range(steps):
+        batch = epoch[step % len(epoch)]
+        supervised = sum(int((labels != -100).sum()) for _, labels in batch)
+        total = 0.0
+        for ids, labels in batch:
+            logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
+            loss = torch.nn.functional.cross_entropy(logits, labels[1:], reduction="sum") / supervised
+            loss.backward()
+            total += loss.item()
+        norm = torch.nn.utils.clip_grad_norm_(weights, training.max_grad_norm or math.inf)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad(set_to_none=False)
+        curve.append((total, norm.item()))
+    return curve, model.eval()

@@ -1,0 +1,121 @@
+"""Runs attempts of a job with real ranks, forked from one warm process that the whole test session shares."""
+
+import asyncio
+import fcntl
+import json
+import os
+import shutil
+import signal
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from finetune_api.messages import Assignment, Outcome, RunReport
+from finetune_api.spec import Spec
+from finetune_operator.manifests.merge import merge
+from finetune_worker.agent.agent import listen_on
+from finetune_worker.agent.ranks import Ranks
+from finetune_worker.launch import Launch, Site
+
+NAME = "trial"
+
+
+def read_metrics(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+@dataclass
+class Ended:
+    outcome: Outcome
+    report: RunReport
+
+
+def send(number, rank=0):
+    """An interruption: a signal to one rank."""
+    return lambda pids: os.kill(pids[rank], number)
+
+
+class Trial:
+    """One job and its run folder. Keyword arguments are laid over the spec."""
+
+    def __init__(self, storage, model, rows, /, **spec):
+        self.storage = Path(storage)
+        self.folder = self.storage / NAME
+        defaults = {
+            "model": {"path": str(model)},
+            "data": {"train": [{"path": str(rows)}]},
+            "training": {"maxSteps": 8, "batchSize": 5, "learningRate": 1e-3},
+            "strategy": {"precision": "fp32"},
+            "failurePolicy": {"hangTimeoutSeconds": 120},
+        }
+        self.settings = merge(defaults, spec)
+        self._uid, self._attempt = uuid.uuid4().hex, 0
+
+    def spec(self, **edits):
+        # 24 nodes, unless told otherwise, so that any parallel degrees divide them.
+        return Spec.model_validate(merge(merge({"workers": {"nodes": 24}}, self.settings), edits))
+
+    def attempt(self, nodes=1, at_step=None, interrupt=None, assignment=None, **edits):
+        """Runs one attempt to its end. `interrupt` gets the ranks' pids when `at_step` has finished, or just after."""
+        self._attempt += 1
+        given = {"order": "run", "job_name": NAME, "job_uid": self._uid, "attempt": self._attempt, "nodes": nodes}
+        return asyncio.run(
+            self._run(
+                self.spec(**merge(edits, {"workers": {"nodes": nodes}})), given | (assignment or {}), at_step, interrupt
+            )
+        )
+
+    def finish(self, nodes=1, **edits):
+        ended = self.attempt(nodes, **edits)
+        assert ended.outcome.kind == "Succeeded", f"{ended.outcome}\n{self.log}"
+        return ended
+
+    def run_until(self, step, nodes=1, **edits):
+        """Leaves the folder as a run that was stopped after exactly this step would."""
+        every_step = {"everySteps": 1, "keep": 1000}
+        ended = self.attempt(nodes, step, send(signal.SIGTERM), checkpoint=every_step, **edits)
+        assert ended.outcome.kind in ("Stopped", "Succeeded"), f"{ended.outcome}\n{self.log}"
+        for checkpoint in self.checkpoints:
+            if int(checkpoint.name.split("-")[1]) > step:
+                shutil.rmtree(checkpoint)
+        (self.folder / "result.json").unlink(missing_ok=True)
+        return ended
+
+    @property
+    def checkpoints(self):
+        return sorted((self.folder / "checkpoints").glob("step-*"))
+
+    @property
+    def log(self):
+        return (self.storage / "ranks.log").read_text()
+
+    @property
+    def metrics(self):
+        return read_metrics((self.folder / "metrics.jsonl").read_text())
+
+    @property
+    def curve(self):
+        return [(line["loss"], line.get("gradNorm")) for line in self.metrics]
+
+    async def _run(self, spec, given, at_step, interrupt):
+        listener = listen_on("127.0.0.1")
+        leader = f"127.0.0.1:{listener.getsockname()[1]}"
+        site = Site(self.storage, self.storage, single_host=True)
+        launches = [
+            Launch(Assignment(**given, node_rank=node, leader=leader), spec, site, local_rank)
+            for node in range(given["nodes"])
+            for local_rank in range(spec.workers.processes)
+        ]
+        reports = [RunReport()]
+
+        def on_report(report):
+            nonlocal interrupt
+            reports.append(report)
+            if interrupt and report.stage == "Training" and report.progress.step >= at_step:
+                interrupt(ranks.pids)
+                interrupt = None
+
+        ranks = Ranks(launches, listener, on_report)
+        # Rank 0 blocks when its pipe is full, so it cannot run more than a few steps past an interruption.
+        fcntl.fcntl(ranks._ranks[0].messages, fcntl.F_SETPIPE_SZ, 4096)
+        return Ended(await ranks.run(), reports[-1])

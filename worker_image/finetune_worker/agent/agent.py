@@ -1,0 +1,123 @@
+"""Follows the assignment: fetches the model, starts an attempt's ranks, and stops them."""
+
+import asyncio
+import logging
+import socket
+from contextlib import suppress
+
+from pydantic import ValidationError
+
+from finetune_api.messages import MAX_MESSAGE_LENGTH, PROTOCOL_VERSION, Assignment, Outcome, RunReport
+from finetune_api.problems import describe
+from finetune_api.spec import Spec
+from finetune_worker.agent.board import Board
+from finetune_worker.agent.ranks import Ranks
+from finetune_worker.agent.settings import Settings
+from finetune_worker.launch import Launch, Site
+
+log = logging.getLogger(__name__)
+
+# The kubelet replaces the file through a link, which rules out watching it.
+_POLL_SECONDS = 0.05
+
+
+def listen_on(address: str, port: int = 0) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
+
+
+class Agent:
+    def __init__(self, settings: Settings, board: Board) -> None:
+        self._settings, self._board = settings, board
+        self._site = Site(settings.storage, settings.inputs or settings.storage, settings.single_host)
+        self._listener = self._listen()
+        self._ranks: Ranks | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._dismissed = False
+
+    async def run(self) -> None:
+        """Returns when it is told to exit or is terminated, and its ranks have ended."""
+        seen = b""
+        while self._ranks or not (self._dismissed or self._board.report.terminating):
+            with suppress(FileNotFoundError):
+                text = self._settings.assignment_file.read_bytes()
+                if text and text != seen and self._obey(Assignment.model_validate_json(text)):
+                    seen = text
+            await asyncio.sleep(_POLL_SECONDS)
+            if self._task and self._task.done():
+                self._task.result()
+
+    def terminate(self) -> None:
+        log.info("Asked to terminate.")
+        self._board.post(terminating=True)
+        if self._ranks:
+            self._ranks.drain()
+
+    def _obey(self, assignment: Assignment) -> bool:
+        """False if the order has to wait for the ranks that are running."""
+        report, order = self._board.report, assignment.order
+        is_new = assignment.attempt > report.attempt
+        self._dismissed = order == "exit"
+        if self._ranks:
+            if order in ("abort", "exit") or is_new:
+                self._ranks.abort()
+            elif order == "drain":
+                self._ranks.drain()
+            return not is_new
+        if order in ("drain", "abort") and is_new:
+            self._board.post(attempt=assignment.attempt, outcome=Outcome(kind="Stopped"), run=RunReport())
+        elif order == "run" and is_new:
+            self._begin_attempt(assignment)
+        elif order == "wait" and not report.prepared:
+            self._prepare(assignment)
+        return True
+
+    def _prepare(self, assignment: Assignment) -> None:
+        async def prepare(ranks: Ranks) -> None:
+            await ranks.run()
+            self._ranks = None
+            self._board.post(prepared=True)
+
+        launches = self._launches(assignment)
+        if isinstance(launches, Outcome):
+            self._board.post(prepared=True)
+            return
+        self._ranks = Ranks(launches[:1], None, self._board.post_run, entry="prepare")
+        self._task = asyncio.create_task(prepare(self._ranks))
+
+    def _begin_attempt(self, assignment: Assignment) -> None:
+        async def attempt(ranks: Ranks) -> None:
+            outcome = await ranks.run()
+            log.info("Attempt %d ended: %s. %s", assignment.attempt, outcome.reason or outcome.kind, outcome.message)
+            self._ranks = None
+            self._board.post(outcome=outcome)
+
+        launches = self._launches(assignment)
+        if isinstance(launches, Outcome):
+            self._board.post(attempt=assignment.attempt, outcome=launches, run=RunReport())
+            return
+        log.info("Attempt %d begins, as node %d of %d.", assignment.attempt, assignment.node_rank, assignment.nodes)
+        # A socket serves one attempt only, so that a late rank cannot join the wrong one.
+        listener, self._listener = self._listener, self._listen()
+        self._board.post(attempt=assignment.attempt, outcome=None, run=RunReport())
+        self._ranks = Ranks(launches, listener, self._board.post_run)
+        self._task = asyncio.create_task(attempt(self._ranks))
+
+    def _launches(self, assignment: Assignment) -> list[Launch] | Outcome:
+        if assignment.version > PROTOCOL_VERSION:
+            return _too_old(f"the operator speaks version {assignment.version} of the protocol")
+        try:
+            spec = Spec.model_validate(assignment.spec)
+        except ValidationError as error:
+            return _too_old(describe(error, Spec))
+        return [Launch(assignment, spec, self._site, local_rank) for local_rank in range(spec.workers.processes)]
+
+    def _listen(self) -> socket.socket:
+        listener = listen_on(self._settings.address)
+        self._board.post(rendezvous_port=listener.getsockname()[1])
+        return listener
+
+
+def _too_old(problem: str) -> Outcome:
+    message = f"The worker image is too old for this job. Set workers.image to a newer one. ({problem})"
+    return Outcome(kind="Invalid", reason="WorkerTooOld", message=message[:MAX_MESSAGE_LENGTH])

@@ -1,0 +1,23 @@
+"""The agent's settings, from FINETUNE_* environment variables."""
+
+from pathlib import Path
+
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from finetune_api.messages import AGENT_PORT
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="FINETUNE_")
+
+    assignment_file: Path
+    termination_file: Path = Path("/dev/termination-log")
+    storage: Path
+    # Absent: the storage root.
+    inputs: Path | None = None
+    # Where to listen: the pod's own address.
+    address: str
+    port: int = AGENT_PORT
+    # A socket that is already bound, to use instead of the port.
+    socket_fd: int | None = None
+    single_host: bool = False

@@ -1,0 +1,67 @@
+"""Rectangular parts of tensors: the terms in which engines, checkpoints and model files exchange weights."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+Shape = tuple[int, ...]
+Slices = tuple[slice, ...]
+
+# What is kept of each trainable tensor.
+KINDS = ("weight", "exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class Box:
+    """`view` holds the part of the named tensor that starts at `offsets`. Writing to it changes its owner."""
+
+    name: str
+    offsets: Shape
+    view: Tensor
+
+    @classmethod
+    def whole(cls, name: str, tensor: Tensor) -> "Box":
+        return cls(name, (0,) * tensor.ndim, tensor)
+
+    def overlap(self, offsets: Sequence[int], shape: Sequence[int]) -> tuple[Slices, Slices] | None:
+        """What this box shares with another, as slices of this one and of the other."""
+        mine, theirs = [], []
+        for start, size, other_start, other_size in zip(self.offsets, self.view.shape, offsets, shape, strict=True):
+            low, high = max(start, other_start), min(start + size, other_start + other_size)
+            if low >= high:
+                return None
+            mine.append(slice(low - start, high - start))
+            theirs.append(slice(low - other_start, high - other_start))
+        return tuple(mine), tuple(theirs)
+
+    def split(self, max_elements: int) -> Iterator["Box"]:
+        """The same elements in boxes of at most this size."""
+        if self.view.numel() <= max_elements:
+            yield self
+            return
+        dim = next(dim for dim, size in enumerate(self.view.shape) if size > 1)
+        rows = max(1, max_elements // (self.view.numel() // self.view.shape[dim]))
+        for index, part in enumerate(self.view.split(rows, dim)):
+            offsets = (*self.offsets[:dim], self.offsets[dim] + index * rows, *self.offsets[dim + 1 :])
+            yield from Box(self.name, offsets, part).split(max_elements)
+
+
+def state_name(kind: str, name: str) -> str:
+    return f"{kind}/{name}"
+
+
+def flat_range(name: str, shape: Sequence[int], start: int, flat: Tensor) -> Iterator[Box]:
+    """Boxes for a run of a tensor's elements in row-major order, which is how some engines shard."""
+    if not shape and len(flat):
+        yield Box(name, (), flat.view(()))
+        return
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    while len(flat):
+        offsets = tuple(start // stride % size for stride, size in zip(strides, shape, strict=True))
+        dim = next(dim for dim, stride in enumerate(strides) if start % stride == 0 and stride <= len(flat))
+        rows = min(len(flat) // strides[dim], shape[dim] - offsets[dim])
+        taken = rows * strides[dim]
+        yield Box(name, offsets, flat[:taken].view(*[1] * dim, rows, *shape[dim + 1 :]))
+        start, flat = start + taken, flat[taken:]

@@ -1,0 +1,32 @@
+"""Which rows make up each step. Nothing here depends on the engine or the number of ranks."""
+
+import math
+from fractions import Fraction
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from finetune_api.what import Training
+from finetune_worker import seeds
+
+
+class Order:
+    def __init__(self, rows: int, training: Training, shuffle: bool) -> None:
+        self._rows, self._training, self._shuffle = rows, training, shuffle
+        self._steps_per_epoch = math.ceil(rows / training.batch_size)
+        # Through text, because 0.1 * 30 is a little over 3 in floating point.
+        self.total_steps = training.max_steps or math.ceil(Fraction(str(training.epochs)) * self._steps_per_epoch)
+
+    def rows_of(self, step: int) -> list[int]:
+        epoch, batch = divmod(step - 1, self._steps_per_epoch)
+        start = batch * self._training.batch_size
+        end = min(start + self._training.batch_size, self._rows)
+        if not self._shuffle:
+            return list(range(start, end))
+        return _permutation(self._rows, self._training.seed, epoch)[start:end].tolist()
+
+
+@lru_cache(maxsize=1)
+def _permutation(rows: int, seed: int, epoch: int) -> NDArray[np.intp]:
+    return np.argsort(seeds.hash_each(np.arange(rows), seeds.derive("order", seed, epoch)), kind="stable")

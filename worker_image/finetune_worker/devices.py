@@ -1,0 +1,43 @@
+"""Which device, threads and collective backend a rank uses."""
+
+import logging
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from finetune_worker.launch import Launch
+
+log = logging.getLogger(__name__)
+
+
+def claim_device(launch: Launch) -> tuple[torch.device, str]:
+    """Returns this rank's device and the backend for its tensors."""
+    if launch.site.single_host:
+        index, neighbours = launch.rank, launch.world_size
+    else:
+        index, neighbours = launch.local_rank, launch.spec.workers.processes
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, _usable_cores() // neighbours))
+    if not torch.cuda.is_available():
+        return torch.device("cpu"), "gloo"
+
+    gpus = torch.cuda.device_count()
+    device = torch.device("cuda", index % gpus)
+    torch.cuda.set_device(device)
+    if neighbours <= gpus:
+        return device, "nccl"
+    if index == 0:
+        log.warning("%d ranks share %d GPUs, which NCCL refuses, so they use the slower gloo.", neighbours, gpus)
+    return device, "gloo"
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0))
+    # A container sees all the node's cores, and is throttled if it runs more threads than its quota.
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    return cores

@@ -1,0 +1,61 @@
+"""Errors that a user can act on. They end an attempt with a message and no traceback."""
+
+from typing import ClassVar, Literal
+
+from finetune_api.messages import MAX_MESSAGE_LENGTH, Outcome
+
+
+class JobError(Exception):
+    """The class's name is the reason shown in the job's status."""
+
+    kind: ClassVar[Literal["Invalid", "Waiting", "PeerLost"]] = "Invalid"
+
+    def outcome(self) -> Outcome:
+        return Outcome(kind=self.kind, reason=type(self).__name__, message=str(self)[:MAX_MESSAGE_LENGTH])
+
+
+class InvalidData(JobError):
+    pass
+
+
+class InvalidModel(JobError):
+    pass
+
+
+class InvalidStrategy(JobError):
+    pass
+
+
+class RunMismatch(JobError):
+    pass
+
+
+class CheckpointsDamaged(JobError):
+    pass
+
+
+class Superseded(JobError):
+    pass
+
+
+class Diverged(JobError):
+    pass
+
+
+class Overtaken(JobError):
+    """A later attempt of the same job has the folder, so this one is merely out of date."""
+
+    kind = "PeerLost"
+
+
+class StorageUnavailable(JobError):
+    kind = "Waiting"
+
+
+class HubUnavailable(JobError):
+    kind = "Waiting"
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's exception says, short enough to quote."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:400]

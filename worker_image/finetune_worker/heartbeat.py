@@ -1,0 +1,65 @@
+"""Tells the agent that this rank is making progress. Silence for hangTimeoutSeconds is a hang."""
+
+import math
+import resource
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_MIN_INTERVAL_SECONDS = 0.2
+
+# Gets what the rank is doing, or None while it waits on another rank that is itself being watched.
+_listener: Callable[[str | None], None] | None = None
+_activity: str | None = "starting"
+_last_beat = -math.inf
+
+
+def listen(listener: Callable[[str | None], None]) -> None:
+    global _listener
+    _listener = listener
+
+
+def beat() -> None:
+    if time.monotonic() - _last_beat >= _MIN_INTERVAL_SECONDS:
+        begin(_activity)
+
+
+def begin(activity: str | None) -> None:
+    global _activity, _last_beat
+    _activity, _last_beat = activity, time.monotonic()
+    if _listener:
+        _listener(activity)
+
+
+@contextmanager
+def during(activity: str | None) -> Iterator[None]:
+    before = _activity
+    begin(activity)
+    try:
+        yield
+    finally:
+        begin(before)
+
+
+@contextmanager
+def while_data_moves(activity: str) -> Iterator[None]:
+    """For library calls that report no progress: beats for as long as the process reads, writes or fills memory."""
+    done = threading.Event()
+
+    def moved() -> int:
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        return usage.ru_inblock + usage.ru_oublock + usage.ru_majflt + usage.ru_maxrss
+
+    def watch() -> None:
+        before = moved()
+        while not done.wait(_MIN_INTERVAL_SECONDS):
+            if before != (before := moved()):
+                beat()
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        with during(activity):
+            yield
+    finally:
+        done.set()

@@ -1,0 +1,101 @@
+"""The training loop. It is the same for every engine and every method."""
+
+import math
+import threading
+import time
+from dataclasses import dataclass
+
+import torch
+
+from finetune_worker import heartbeat, seeds
+from finetune_worker.data.batches import micro_batches
+from finetune_worker.data.dataset import Dataset
+from finetune_worker.data.order import Order
+from finetune_worker.errors import Diverged
+from finetune_worker.optim.loss_scale import LossScale
+from finetune_worker.optim.schedule import learning_rate
+from finetune_worker.recorder import Recorder
+from finetune_worker.run_folder.checkpoint_reader import CheckpointReader
+from finetune_worker.run_folder.checkpoints import Checkpoints
+from finetune_worker.seam import Method, Strategy
+
+
+@dataclass
+class Position:
+    """What a checkpoint holds besides tensors."""
+
+    loss_scale: LossScale
+    step: int = 0
+    updates: int = 0
+
+    @classmethod
+    def of(cls, checkpoint: CheckpointReader | None, dtype: torch.dtype) -> "Position":
+        scales = dtype == torch.float16
+        if not checkpoint:
+            return cls(LossScale(scales))
+        manifest = checkpoint.manifest
+        return cls(LossScale.restored(scales, manifest.extra), manifest.step, manifest.updates)
+
+
+@dataclass
+class Loop:
+    strategy: Strategy
+    method: Method
+    dataset: Dataset
+    order: Order
+    micro_batch_tokens: int
+    checkpoints: Checkpoints
+    recorder: Recorder
+    stop_requested: threading.Event
+
+    def run(self, at: Position) -> bool:
+        """Trains to the end, or until any rank is asked to stop. Either way its last step is saved. True at the end."""
+        every_steps = self.strategy.setup.spec.checkpoint.every_steps
+        stopping = False
+        try:
+            while at.step < self.order.total_steps and not stopping:
+                stopping, save_is_due = self._step(at)
+                last = stopping or at.step == self.order.total_steps
+                if last or save_is_due or (every_steps and at.step % every_steps == 0):
+                    state, history = self.strategy.state(), self.recorder.history()
+                    self.checkpoints.save(at.step, at.updates, at.loss_scale.to_extra(), state, history)
+        except Diverged:
+            self.checkpoints.wait()
+            raise
+        self.checkpoints.wait()
+        return at.step >= self.order.total_steps
+
+    def _step(self, at: Position) -> list[bool]:
+        strategy, spec, group = self.strategy, self.strategy.setup.spec, self.strategy.setup.group
+        step, began, scale = at.step + 1, time.monotonic(), at.loss_scale.factor
+        heartbeat.begin(f"training step {step}")
+        torch.manual_seed(seeds.derive("step", spec.training.seed, step, strategy.data_rank))
+        rows = [self.dataset[index] for index in self.order.rows_of(step)]
+        max_tokens = self.micro_batch_tokens if strategy.packs else 0
+        batches = micro_batches(rows, strategy.data_rank, strategy.data_size, max_tokens, group.device)
+        loss_of = self.method.loss_function(rows)
+
+        share = strategy.accumulate(batches, lambda log_probs, batch: loss_of(log_probs, batch) * scale)
+        # The flags travel with the loss, so that all ranks act on them after the same step.
+        save_is_due = self.checkpoints.idle_seconds() >= spec.checkpoint.every_seconds and group.leads
+        loss, flags = group.sum(share / scale, [self.stop_requested.is_set(), save_is_due])
+        if not math.isfinite(loss):
+            raise _diverged("loss", loss, step)
+
+        rate = learning_rate(spec, step, self.order.total_steps)
+        norm = strategy.update(rate, scale)
+        if updated := math.isfinite(norm):
+            at.updates += 1
+            at.loss_scale.count_clean_step()
+        elif not at.loss_scale.absorb_overflow():
+            raise _diverged("gradient's norm", norm, step)
+        at.step = step
+        self.recorder.finished(step, rows, loss, norm if updated else None, rate, time.monotonic() - began)
+        return flags
+
+
+def _diverged(what: str, value: float, step: int) -> Diverged:
+    return Diverged(
+        f"The {what} of step {step} is {value}, so that step was not applied or saved. "
+        "Try another strategy.precision, or a lower training.learningRate under a new job name."
+    )

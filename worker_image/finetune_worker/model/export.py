@@ -1,0 +1,136 @@
+"""Makes a model that transformers or PEFT loads from a checkpoint, a part of a tensor at a time."""
+
+import copy
+import json
+import math
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from finetune_worker import heartbeat, tensor_file
+from finetune_worker.boxes import Box, Shape, state_name
+from finetune_worker.model.blueprint import Blueprint
+from finetune_worker.model.settings import declared_stop_ids, load_generation_config, load_tokenizer
+from finetune_worker.run_folder.checkpoint_reader import CheckpointReader
+from finetune_worker.run_folder.store import Store
+
+_FILE_BYTES = 5 * 10**9
+_PART_ELEMENTS = 2**23
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A tensor to write, and the box of the model's tensor that it is."""
+
+    key: str
+    shape: Shape
+    dtype: torch.dtype
+    name: str
+    offsets: Shape
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def export(
+    blueprint: Blueprint, checkpoint: CheckpointReader, turn_end_ids: list[int], store: Store, folder: str
+) -> None:
+    def fill(box: Box) -> None:
+        if box.name in blueprint.trainable:
+            checkpoint.fill([Box(state_name("weight", box.name), box.offsets, box.view)])
+        else:
+            blueprint.fill(box)
+
+    files = _adapter_files(blueprint) if blueprint.lora else _model_files(blueprint)
+    for file_name, entries in files.items():
+        _write_weights(store, f"{folder}/{file_name}", entries, fill)
+    with TemporaryDirectory() as scratch:
+        _save_settings(blueprint, turn_end_ids, Path(scratch))
+        if len(files) > 1:
+            _save_index(files, Path(scratch))
+        for path in sorted(Path(scratch).rglob("*")):
+            if path.is_file():
+                store.write(f"{folder}/{path.relative_to(scratch)}", path.read_bytes())
+
+
+def _adapter_files(blueprint: Blueprint) -> dict[str, list[_Entry]]:
+    largest = max(
+        (pieces[0].stored for pieces in blueprint.pretrained.pieces.values()), key=lambda s: math.prod(s.shape)
+    )
+    entries = [
+        _Entry(f"base_model.model.{name}", shape, largest.dtype, name, (0,) * len(shape))
+        for name, shape in blueprint.trainable.items()
+    ]
+    return {"adapter_model.safetensors": entries}
+
+
+def _model_files(blueprint: Blueprint) -> dict[str, list[_Entry]]:
+    """The base model's own tensor names and dtypes, so that whatever serves the base serves this."""
+    shards: list[list[_Entry]] = [[]]
+    size = 0
+    for name, pieces in blueprint.pretrained.pieces.items():
+        for piece in pieces:
+            entry = _Entry(piece.stored.key, piece.stored.shape, piece.stored.dtype, name, piece.offsets)
+            if size and size + entry.bytes > _FILE_BYTES:
+                shards.append([])
+                size = 0
+            shards[-1].append(entry)
+            size += entry.bytes
+    if len(shards) == 1:
+        return {"model.safetensors": shards[0]}
+    return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, start=1)}
+
+
+def _write_weights(store: Store, path: str, entries: list[_Entry], fill: Callable[[Box], None]) -> None:
+    # Wider types first keeps every tensor aligned.
+    entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)
+    with store.writing(path) as file:
+        file.write(tensor_file.header({entry.key: (entry.shape, entry.dtype) for entry in entries}))
+        for entry in entries:
+            shape = (1,) * (len(entry.offsets) - len(entry.shape)) + entry.shape
+            for part in Box(entry.name, entry.offsets, torch.empty(shape, device="meta")).split(_PART_ELEMENTS):
+                values = torch.empty(part.view.shape, dtype=entry.dtype)
+                fill(Box(part.name, part.offsets, values))
+                file.write(tensor_file.raw_bytes(values))
+                heartbeat.beat()
+
+
+def _save_index(files: dict[str, list[_Entry]], folder: Path) -> None:
+    index = {
+        "metadata": {"total_size": sum(entry.bytes for entries in files.values() for entry in entries)},
+        "weight_map": {entry.key: file_name for file_name, entries in files.items() for entry in entries},
+    }
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _save_settings(blueprint: Blueprint, turn_end_ids: list[int], folder: Path) -> None:
+    files = blueprint.files
+    tokenizer = load_tokenizer(files)
+    tokenizer.save_pretrained(folder)
+    generation = load_generation_config(files)
+    stops = list(dict.fromkeys([*declared_stop_ids(files, tokenizer), *turn_end_ids]))
+    generation.eos_token_id = stops if len(stops) > 1 else stops[0]
+    # Otherwise transformers would make it anew from config.json, without the stop tokens.
+    generation._from_model_config = False
+    # Not `save_pretrained`, which refuses settings that many published models have.
+    generation.to_json_file(folder / "generation_config.json")
+    if blueprint.lora:
+        adapter = copy.deepcopy(blueprint.lora)
+        adapter.base_model_name_or_path, adapter.revision, adapter.inference_mode = files.source, files.commit, True
+        adapter.save_pretrained(folder)
+    else:
+        shutil.copyfile(files.folder / "config.json", folder / "config.json")
+    (folder / "README.md").write_text(_model_card(blueprint), encoding="utf-8")
+
+
+def _model_card(blueprint: Blueprint) -> str:
+    files = blueprint.files
+    library, kind = ("peft", "A LoRA adapter for") if blueprint.lora else ("transformers", "A fine-tuned")
+    # The Hub refuses a card whose base model is a folder.
+    base = f"base_model: {json.dumps(files.source)}\n" if files.commit else ""
+    return f"---\nlibrary_name: {library}\n{base}---\n\n{kind} `{files.source}`, trained with finetune-operator.\n"

@@ -1,0 +1,102 @@
+"""Finds a model's files, fetching them from the Hub if need be, and fingerprints them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
+
+from finetune_api.what import Model
+from finetune_worker import heartbeat
+from finetune_worker.errors import HubUnavailable, InvalidModel, JobError, StorageUnavailable, first_line
+
+_SETTINGS = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
+_SAFETENSORS = "model*.safetensors"
+_PICKLED = "pytorch_model*.bin"
+
+# Weights of 64 MiB or more are sampled: reading 140 GB at each attempt would cost minutes.
+_SAMPLES, _SAMPLE_BYTES = 1024, 2**16
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    folder: Path
+    # What `from_pretrained` takes to load them again: a Hub id with its commit, or the folder.
+    source: str
+    commit: str | None = None
+
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_128()
+        weights = sorted(self.folder.glob(_SAFETENSORS)) or sorted(self.folder.glob(_PICKLED))
+        settings = sorted(path for pattern in _SETTINGS for path in self.folder.glob(pattern) if _shapes_training(path))
+        for path in (*settings, *weights):
+            size = path.stat().st_size
+            digest.update(f"{path.name} {size}".encode())
+            with path.open("rb") as file:
+                for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                    file.seek(start)
+                    digest.update(file.read(_SAMPLE_BYTES))
+                    heartbeat.beat()
+        return digest.hexdigest()
+
+
+def _shapes_training(path: Path) -> bool:
+    return any(word in path.name for word in ("config", "token", "template", "vocab", "merges", ".model"))
+
+
+def locate(model: Model, inputs: Path, commit: str | None = None) -> ModelFiles:
+    if model.name:
+        folder = _download(model.name, commit or model.revision)
+        files = ModelFiles(folder, model.name, commit=folder.name)
+    else:
+        folder = (inputs / Path(str(model.path)).expanduser()).absolute()
+        files = ModelFiles(folder, str(folder))
+    _require_model(folder, f"model.name {model.name}" if model.name else f"model.path {model.path}")
+    return files
+
+
+def _require_model(folder: Path, field: str) -> None:
+    try:
+        names = {path.name for path in folder.iterdir()}
+    except (FileNotFoundError, NotADirectoryError):
+        raise InvalidModel(f"{field}: there is no such folder (looked for {folder}). Correct the path.") from None
+    except PermissionError:
+        raise InvalidModel(f"{field}: the workers' user may not read {folder}.") from None
+    if "config.json" not in names:
+        holds = "a PEFT adapter, not a whole model" if "adapter_config.json" in names else "no config.json"
+        raise InvalidModel(f"{field} has {holds}. It needs a model as transformers saves it.")
+    if not any(folder.glob(_SAFETENSORS)) and not any(folder.glob(_PICKLED)):
+        raise InvalidModel(f"{field} has no weights (model.safetensors). It needs a model as transformers saves it.")
+
+
+def _download(name: str, revision: str) -> Path:
+    def fetch(revision: str, weights: str) -> Path:
+        patterns = [*_SETTINGS, weights]
+        return Path(str(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")))
+
+    try:
+        with heartbeat.while_data_moves(f"downloading {name}"):
+            folder = fetch(revision, _SAFETENSORS)
+            return folder if any(folder.glob(_SAFETENSORS)) else fetch(folder.name, _PICKLED)
+    except Exception as error:  # The client's transport errors share no base class.
+        raise _download_error(name, revision, error) from None
+
+
+def _download_error(name: str, revision: str, error: BaseException) -> JobError:
+    cause: BaseException | None = error
+    while cause:
+        status = cause.response.status_code if isinstance(cause, HfHubHTTPError) else None
+        if status in (400, 401, 403, 404, 410, 451) or isinstance(cause, HFValidationError):
+            return InvalidModel(
+                f"model.name {name} (revision {revision}) is not on the Hub, or is private or gated"
+                f"{f' (HTTP {status})' if status else ''}. Check the name, set HF_TOKEN, or use model.path for a folder."
+            )
+        if isinstance(cause, OfflineModeIsEnabled):
+            break
+        cause = cause.__cause__
+    if cause or (error.__cause__ is None and isinstance(error, FileNotFoundError)):
+        return InvalidModel(f"model.name {name} is not in the model cache, and HF_HUB_OFFLINE forbids downloading it.")
+    if isinstance(error, OSError) and error.filename:
+        return StorageUnavailable(f"The model cache cannot take {name}: {error.strerror} ({error.filename}).")
+    return HubUnavailable(f"{name} cannot be downloaded from the Hub now: {first_line(error)}")

@@ -1,0 +1,54 @@
+"""Runs a transformers model on a micro-batch, and gives the log-probability of each target."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from finetune_worker.data.batches import MicroBatch
+from finetune_worker.errors import InvalidModel
+from finetune_worker.model import attention, head
+
+
+class Scorer(torch.nn.Module):
+    """Starts on the path that is right for every model. `probe.choose_path` turns on the faster ones."""
+
+    def __init__(self, model: Any, autocast: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.model = model
+        self.packs = False
+        self.chunks_head = False
+        self._autocast = None if autocast == torch.float32 else autocast
+        self._own_attention = model.config._attn_implementation
+        self._vocabulary = model.config.get_text_config().vocab_size
+        self._batch: MicroBatch | None = None
+        output_layer = model.get_output_embeddings()
+        if output_layer is None:
+            raise InvalidModel(f"{model.config.model_type} models have no output layer that transformers can name.")
+        # Inside the layer's own call, which is where sharded engines have its weight gathered.
+        self._project, output_layer.forward = output_layer.forward, self._output_layer
+
+    def set_packing(self, packs: bool) -> None:
+        self.packs = packs
+        self.model.set_attn_implementation(attention.IMPLEMENTATION if packs else self._own_attention)
+
+    def forward(self, batch: MicroBatch) -> Tensor:
+        logits = self.logits(batch)
+        return logits[:, 0] if self.chunks_head else head.pick(logits, batch.targets)
+
+    def logits(self, batch: MicroBatch) -> Tensor:
+        """The model's output at the supervised places only."""
+        packing = {"position_ids": batch.positions[None], "sequence_lengths": batch.lengths} if self.packs else {}
+        self._batch = batch
+        with torch.autocast(batch.ids.device.type, self._autocast, enabled=self._autocast is not None):
+            return self.model(input_ids=batch.ids[None], use_cache=False, **packing).logits[0]
+
+    def _output_layer(self, hidden: Tensor) -> Tensor:
+        assert self._batch is not None
+        hidden = hidden[0, self._batch.predictors]
+        if not self.chunks_head:
+            return self._project(hidden)[None]
+        return head.in_chunks(self._score, hidden, self._batch.targets, self._vocabulary)[None, :, None]
+
+    def _score(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return head.pick(self._project(hidden), targets)

@@ -1,0 +1,62 @@
+"""Loads a model's configuration and tokenizer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+
+from finetune_worker.errors import InvalidModel, JobError, first_line
+from finetune_worker.model.files import ModelFiles
+
+
+@contextmanager
+def loading(files: ModelFiles, part: str) -> Iterator[None]:
+    try:
+        yield
+    except (JobError, MemoryError):
+        raise
+    except Exception as error:  # Each parser behind transformers raises a kind of its own.
+        if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError | PermissionError):
+            raise
+        raise InvalidModel(f"The {part} of {files.source} cannot be loaded: {first_line(error)}") from None
+
+
+def load_config(files: ModelFiles) -> Any:
+    with loading(files, "config.json"):
+        config = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise InvalidModel(f"{files.source} is a {config.model_type} model, and only causal language models train.")
+    if getattr(config, "quantization_config", None):
+        raise InvalidModel(f"{files.source} has quantized weights, which cannot train. Use the unquantized model.")
+    return config
+
+
+def load_tokenizer(files: ModelFiles) -> Any:
+    with loading(files, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+    # Without its files, transformers makes an empty tokenizer and says nothing.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1 and not any(files.folder.glob("tokenizer*")):
+        raise InvalidModel(f"{files.source} has no tokenizer. Save the tokenizer into the same folder.")
+    return tokenizer
+
+
+def load_generation_config(files: ModelFiles) -> Any:
+    with loading(files, "generation_config.json"):
+        if (files.folder / "generation_config.json").exists():
+            return GenerationConfig.from_pretrained(files.folder)
+        return GenerationConfig.from_model_config(load_config(files))
+
+
+def declared_stop_ids(files: ModelFiles, tokenizer: Any) -> list[int]:
+    """The tokenizer's own end-of-sequence token comes first."""
+    ids = load_generation_config(files).eos_token_id
+    stops = [tokenizer.eos_token_id, *(ids if isinstance(ids, list) else [ids])]
+    special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    # A config's default may point at an ordinary token of the tokenizer that it was saved with.
+    return [stop for stop in dict.fromkeys(stops) if stop in special]
+
+
+def context_length(config: Any) -> int | None:
+    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return length if length and length > 0 else None

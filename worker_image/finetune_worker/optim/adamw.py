@@ -1,0 +1,98 @@
+"""AdamW with clipping by the global norm, over whatever part of the weights a rank holds."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from finetune_api.what import Training
+from finetune_worker.boxes import KINDS, Box, Shape, state_name
+
+# The CPU kernel adds squares one after another in fp32, and drifts on longer runs of them.
+_CPU_NORM_CHUNK = 2**16
+
+
+def decays(shape: Shape) -> bool:
+    """Takes the shape of the whole tensor in the transformers model, not of an engine's shard."""
+    return len(shape) >= 2
+
+
+def squared_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
+    parts = [
+        part
+        for tensor in tensors
+        for part in (tensor.reshape(-1).split(_CPU_NORM_CHUNK) if tensor.is_cpu else [tensor])
+    ]
+    if not parts:
+        return torch.zeros((), dtype=torch.float64, device=device)
+    return torch.stack(torch._foreach_norm(parts)).double().square().sum().to(device)
+
+
+def gradient_factor(norm: float, max_norm: float, loss_scale: float) -> float:
+    """What unscales and clips a gradient whose unscaled norm is given."""
+    return (min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0) / loss_scale
+
+
+class AdamW:
+    def __init__(
+        self,
+        weights: Sequence[Box],
+        shapes: Mapping[str, Shape],
+        training: Training,
+        device: torch.device,
+        shard_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        """The ranks of `shard_group` hold one whole model between them. Without it, this rank does."""
+        self._weights = list(weights)
+        self._max_norm, self._device, self._shard_group = training.max_grad_norm, device, shard_group
+        groups = [
+            {
+                "params": [box.view for box in weights if decays(shapes[box.name]) == decayed],
+                "weight_decay": training.weight_decay if decayed else 0.0,
+            }
+            for decayed in (True, False)
+        ]
+        adam = training.adam
+        self._optimizer = torch.optim.AdamW(groups, betas=(adam.beta1, adam.beta2), eps=adam.epsilon, fused=True)
+        # torch would make these at the first update, which is too late to load a checkpoint into them.
+        for box in weights:
+            self._optimizer.state[box.view] = {
+                "step": torch.zeros((), device=box.view.device),
+                "exp_avg": torch.zeros_like(box.view),
+                "exp_avg_sq": torch.zeros_like(box.view),
+            }
+
+    def update(self, gradients: Sequence[Tensor | None], learning_rate: float, loss_scale: float) -> float:
+        """As `Strategy.update`, given one gradient for each weight. None stands for zero."""
+        present = [
+            torch.zeros_like(box.view) if gradient is None else gradient
+            for box, gradient in zip(self._weights, gradients, strict=True)
+        ]
+        squares = squared_norm(present, self._device)
+        if self._shard_group is not None:
+            dist.all_reduce(squares, group=self._shard_group)
+        norm = squares.sqrt().item() / loss_scale
+        if not math.isfinite(norm):
+            return norm
+        if (factor := gradient_factor(norm, self._max_norm, loss_scale)) != 1:
+            torch._foreach_mul_(present, factor)
+        for box, gradient in zip(self._weights, present, strict=True):
+            box.view.grad = gradient if gradient.numel() else None
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return norm
+
+    def state(self) -> list[Box]:
+        boxes = []
+        for box in self._weights:
+            views = {"weight": box.view, **self._optimizer.state[box.view]}
+            boxes += [Box(state_name(kind, box.name), box.offsets, views[kind]) for kind in KINDS]
+        return boxes
+
+    def restored(self, updates: int) -> None:
+        for state in self._optimizer.state.values():
+            state["step"].fill_(updates)

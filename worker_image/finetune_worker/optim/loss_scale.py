@@ -1,0 +1,38 @@
+"""fp16's dynamic loss scale. It lives outside the engines, so that it crosses between them in a checkpoint."""
+
+from dataclasses import dataclass
+from typing import Any
+
+INITIAL_SCALE = 2.0**16
+GROWTH_INTERVAL = 1000
+
+
+@dataclass
+class LossScale:
+    dynamic: bool
+    scale: float = INITIAL_SCALE
+    clean_steps: int = 0
+
+    @classmethod
+    def restored(cls, dynamic: bool, extra: dict[str, Any]) -> "LossScale":
+        return cls(dynamic, extra["lossScale"], extra["cleanSteps"])
+
+    def to_extra(self) -> dict[str, Any]:
+        return {"lossScale": self.scale, "cleanSteps": self.clean_steps}
+
+    @property
+    def factor(self) -> float:
+        return self.scale if self.dynamic else 1.0
+
+    def absorb_overflow(self) -> bool:
+        """Lowers the scale. False if it cannot have been the scale that made the gradient overflow."""
+        if self.factor <= 1:
+            return False
+        self.scale, self.clean_steps = self.scale / 2, 0
+        return True
+
+    def count_clean_step(self) -> None:
+        if self.dynamic:
+            self.clean_steps += 1
+        if self.clean_steps >= GROWTH_INTERVAL:
+            self.scale, self.clean_steps = self.scale * 2, 0

@@ -1,0 +1,15 @@
+"""The learning rate of each step."""
+
+import math
+
+from finetune_api.spec import Spec
+
+
+def learning_rate(spec: Spec, step: int, total_steps: int) -> float:
+    """Steps count from 1. Equal to transformers' scheduler of the same name at index `step - 1`."""
+    done, warmup = step - 1, spec.training.warmup_steps
+    if done < warmup:
+        return spec.learning_rate * (done / warmup)
+    progress = (done - warmup) / max(1, total_steps - warmup)
+    factors = {"constant": 1.0, "linear": 1 - progress, "cosine": 0.5 * (1 + math.cos(math.pi * progress))}
+    return spec.learning_rate * factors[spec.training.schedule]

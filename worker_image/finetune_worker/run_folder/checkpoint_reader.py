@@ -1,0 +1,62 @@
+"""Reads any boxes from a checkpoint, however it was cut up when it was written."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+
+from finetune_worker import heartbeat
+from finetune_worker.boxes import Box
+from finetune_worker.run_folder.manifest import CheckpointName, Damage, Manifest, StoredBox, checksum
+from finetune_worker.run_folder.store import Store
+
+
+class CheckpointReader:
+    """Any method may raise Damage."""
+
+    def __init__(self, store: Store, name: CheckpointName) -> None:
+        self._store, self.name = store, name
+        try:
+            self.manifest = Manifest.decode(store.read(name.manifest))
+        except FileNotFoundError:
+            raise Damage("manifest.json is missing") from None
+
+    def check_files(self) -> None:
+        """Checks all that reading the boxes does not."""
+        for file, stored in self.manifest.files.items():
+            self.read_head(file)
+            if (size := self._store.size(f"{self.name.folder}/{file}")) != stored.size:
+                raise Damage(f"{file} has {size} bytes instead of {stored.size}")
+
+    def read_head(self, file: str) -> bytes:
+        stored = self.manifest.files[file]
+        return bytes(self._read(file, 0, stored.head_size, stored.head_checksum))
+
+    def fill(self, boxes: Iterable[Box]) -> None:
+        by_name = defaultdict(list)
+        for box in boxes:
+            by_name[box.name].append(box)
+        for name, wanted in by_name.items():
+            for stored in self.manifest.tensors[name].boxes:
+                overlaps = [(box, shared) for box in wanted if (shared := box.overlap(stored.offsets, stored.shape))]
+                if overlaps:
+                    values = self._values(stored)
+                    for box, (mine, theirs) in overlaps:
+                        box.view[mine].copy_(values[theirs])
+            heartbeat.beat()
+
+    def _values(self, stored: StoredBox) -> torch.Tensor:
+        length = torch.Size(stored.shape).numel() * torch.float32.itemsize
+        data = self._read(stored.file, stored.position, length, stored.checksum)
+        return torch.frombuffer(data, dtype=torch.float32).view(stored.shape)
+
+    def _read(self, file: str, start: int, length: int, expected: str) -> bytearray:
+        try:
+            data = self._store.read_range(f"{self.name.folder}/{file}", start, length)
+        except FileNotFoundError:
+            raise Damage(f"{file} is missing") from None
+        if len(data) < length:
+            raise Damage(f"{file} is cut short")
+        if checksum(data) != expected:
+            raise Damage(f"{file} has a wrong checksum")
+        return data

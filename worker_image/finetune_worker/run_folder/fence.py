@@ -1,0 +1,63 @@
+"""Lets only the latest attempt write to a run folder, whatever became of the earlier ones."""
+
+import re
+import time
+from contextlib import suppress
+
+from finetune_api.base import Document
+from finetune_worker.errors import Overtaken, Superseded
+from finetune_worker.run_folder.store import Store
+
+
+class Claim(Document):
+    job_uid: str
+    attempt: int
+    time: float
+
+
+class Fence:
+    def __init__(self, store: Store, job_uid: str, attempt: int, writer: int) -> None:
+        self._store, self._job_uid, self._attempt = store, job_uid, attempt
+        self.writer = writer
+
+    @classmethod
+    def claim(cls, store: Store, job_uid: str, attempt: int) -> "Fence":
+        while True:
+            numbers = [int(name[:-5]) for name in store.names_in("writers") if re.fullmatch(r"\d+\.json", name)]
+            fence = cls(store, job_uid, attempt, max(numbers, default=0) + 1)
+            fence._refuse_if_late(sorted(numbers, reverse=True))
+            with suppress(FileExistsError):
+                claim = Claim(job_uid=job_uid, attempt=attempt, time=time.time())
+                store.create(_file(fence.writer), claim.to_json().encode())
+                return fence
+
+    def check(self) -> None:
+        """Call before each commit and each deletion."""
+        if self._store.exists(_file(self.writer + 1)):
+            raise self._displaced_by(self._read(self.writer + 1))
+
+    def _refuse_if_late(self, newest_first: list[int]) -> None:
+        """A job that another has displaced does not take the folder back, or the two would take turns for ever."""
+        foreign = None
+        for claim in map(self._read, newest_first):
+            if claim.job_uid != self._job_uid:
+                foreign = foreign or claim
+            elif foreign or claim.attempt >= self._attempt:
+                raise self._displaced_by(foreign or claim)
+            else:
+                return
+
+    def _displaced_by(self, claim: Claim) -> Exception:
+        if claim.job_uid == self._job_uid:
+            return Overtaken(f"Attempt {claim.attempt} has taken over from attempt {self._attempt}.")
+        return Superseded(
+            f"Another job of this name has taken over {self._store.uri()}, so this one has stopped and left it alone. "
+            "To take the folder back, create this job again."
+        )
+
+    def _read(self, writer: int) -> Claim:
+        return Claim.model_validate_json(self._store.read(_file(writer)))
+
+
+def _file(writer: int) -> str:
+    return f"writers/{writer}.json"

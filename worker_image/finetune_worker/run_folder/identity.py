@@ -1,0 +1,92 @@
+"""run.json: which run a folder holds, and whether a job is that run."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from finetune_api.base import Document
+from finetune_api.spec import WHAT, Spec
+from finetune_worker.errors import RunMismatch
+from finetune_worker.run_folder import FORMAT_VERSION
+from finetune_worker.run_folder.store import Store
+
+FILE = "run.json"
+_RESULTS = ("checkpoints", "metrics.jsonl", "model", "result.json")
+_CURE = "Give this job another name, or move that folder away."
+
+
+class Identity(Document):
+    format_version: int = FORMAT_VERSION
+    run_id: str
+    spec: dict[str, Any]
+    model_commit: str | None = None
+    model_fingerprint: str
+    data_fingerprints: list[str]
+    # Names the tokenised data in data/.
+    data_key: str
+
+    def commit_for(self, spec: Spec) -> str | None:
+        """The commit that the job's model was resolved to, if this run started from that model."""
+        recorded = self.spec["model"]
+        same = (recorded.get("name"), recorded["revision"]) == (spec.model.name, spec.model.revision)
+        return self.model_commit if same else None
+
+
+def what_half(spec: Spec) -> dict[str, Any]:
+    what = {name: value for name, value in spec.to_dict().items() if name in WHAT}
+    what["training"]["learningRate"] = spec.learning_rate
+    return what
+
+
+def read(store: Store) -> Identity | None:
+    if not store.exists(FILE):
+        # Looked for again: a running job may have written it, and then its results, since.
+        if (found := [name for name in _RESULTS if store.exists(name)]) and not store.exists(FILE):
+            raise RunMismatch(f"{store.uri()} has {found[0]} but no {FILE}, so it is not this job's. {_CURE}")
+        return None
+    try:
+        recorded = json.loads(store.read(FILE))
+        if recorded["formatVersion"] > FORMAT_VERSION:
+            raise RunMismatch(
+                f"{store.uri()} has format version {recorded['formatVersion']}, and this release reads up to "
+                f"{FORMAT_VERSION}. Use a newer release."
+            )
+        return Identity.model_validate(recorded)
+    except (ValueError, KeyError, TypeError):
+        raise RunMismatch(f"{store.uri(FILE)} is damaged, or is not a run's. Restore it. Otherwise: {_CURE}") from None
+
+
+def mismatch(store: Store, differences: list[str]) -> RunMismatch:
+    return RunMismatch(f"{store.uri()} holds a different run: {'; '.join(differences)}. {_CURE}")
+
+
+def spec_differences(identity: Identity, spec: Spec) -> list[str]:
+    # Through today's model, so that fields added since have their defaults.
+    recorded = what_half(Spec.model_validate(identity.spec))
+    return list(_differences("", _without_places(recorded), _without_places(what_half(spec))))
+
+
+def _without_places(what: dict[str, Any]) -> dict[str, Any]:
+    """Files are compared by their fingerprints, wherever they are."""
+    what.pop("storage", None)
+    for key in ("name", "revision", "path"):
+        what["model"].pop(key, None)
+    for source in what["data"]["train"]:
+        del source["path"]
+    return what
+
+
+def _differences(path: str, there: Any, here: Any) -> Iterator[str]:
+    if isinstance(there, list) and isinstance(here, list) and len(there) == len(here):
+        there, here = dict(enumerate(there)), dict(enumerate(here))
+    if isinstance(there, dict) and isinstance(here, dict):
+        for key in {**there, **here}:
+            yield from _differences(f"{path}.{key}".lstrip("."), there.get(key), here.get(key))
+    elif there != here:
+        yield f"{path} is {_shown(there)} there and {_shown(here)} here"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list) and isinstance(value[0], dict):
+        return f"a list of {len(value)}"
+    return "absent" if value is None else json.dumps(value, ensure_ascii=False)

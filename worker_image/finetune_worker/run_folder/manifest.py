@@ -1,0 +1,99 @@
+"""A checkpoint's name and its manifest.json, which is written last and indexes everything else."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from finetune_api.base import Document
+from finetune_api.status import SavedCheckpoint
+from finetune_worker.boxes import Shape
+from finetune_worker.run_folder import FORMAT_VERSION
+from finetune_worker.run_folder.store import Store
+
+FOLDER = "checkpoints"
+
+
+class Damage(Exception):
+    """A file is missing or has the wrong checksum. Storage that merely does not answer is never this."""
+
+
+def checksum(data: bytes | bytearray | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+@dataclass(frozen=True, order=True)
+class CheckpointName:
+    step: int
+    writer: int
+
+    @property
+    def folder(self) -> str:
+        return f"{FOLDER}/step-{self.step:08}-{self.writer}"
+
+    @property
+    def manifest(self) -> str:
+        return f"{self.folder}/manifest.json"
+
+    def saved_in(self, store: Store) -> SavedCheckpoint:
+        return SavedCheckpoint(step=self.step, uri=store.uri(self.folder))
+
+
+def list_checkpoints(store: Store) -> list[CheckpointName]:
+    """Newest first, whether complete or not."""
+    matches = (re.fullmatch(r"step-(\d{8,})-(\d+)", name) for name in store.names_in(FOLDER))
+    return sorted((CheckpointName(int(match[1]), int(match[2])) for match in matches if match), reverse=True)
+
+
+class StoredBox(Document):
+    offsets: Shape
+    shape: Shape
+    file: str
+    # Of the box's first byte in the file.
+    position: int
+    checksum: str
+
+
+class StoredTensor(Document):
+    shape: Shape
+    boxes: list[StoredBox] = []
+
+
+class StoredFile(Document):
+    size: int
+    # The bytes that are in no box: a safetensors file's header, or all of another file.
+    head_size: int
+    head_checksum: str
+
+
+class Manifest(Document):
+    format_version: int = FORMAT_VERSION
+    run_id: str
+    step: int
+    # Fewer than the steps when fp16 has overflowed.
+    updates: int
+    libraries: dict[str, str]
+    extra: dict[str, Any] = {}
+    files: dict[str, StoredFile] = {}
+    tensors: dict[str, StoredTensor] = {}
+
+    def encode(self) -> bytes:
+        content = self.to_dict()
+        return json.dumps({**content, "checksum": _content_checksum(content)}, separators=(",", ":")).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Manifest":
+        try:
+            content = json.loads(data)
+            intact = content.pop("checksum") == _content_checksum(content)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            intact = False
+        if not intact:
+            raise Damage("manifest.json has the wrong checksum")
+        return cls.model_validate(content)
+
+
+def _content_checksum(content: dict[str, Any]) -> str:
+    return checksum(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())

@@ -1,0 +1,114 @@
+"""What rank 0 does before an attempt trains: check that the folder is this run's, claim it, and tokenise the data."""
+
+import hashlib
+import json
+import logging
+import uuid
+from dataclasses import dataclass
+
+from finetune_api.base import Document
+from finetune_api.spec import Spec
+from finetune_api.status import DataCounts, Progress
+from finetune_worker import heartbeat
+from finetune_worker.data import sources
+from finetune_worker.data.dataset import DataSummary, stored_summary, write_dataset
+from finetune_worker.data.tokenising import Tokeniser
+from finetune_worker.errors import InvalidModel, RunMismatch
+from finetune_worker.launch import Launch
+from finetune_worker.model import settings
+from finetune_worker.model.files import ModelFiles, locate
+from finetune_worker.run_folder import FORMAT_VERSION, identity
+from finetune_worker.run_folder.fence import Fence
+from finetune_worker.run_folder.identity import Identity
+from finetune_worker.run_folder.store import Store
+
+log = logging.getLogger(__name__)
+
+RESULT_FILE = "result.json"
+MODEL_FOLDER = "model"
+
+
+class Result(Document):
+    run_id: str
+    strategy: str
+    data: DataCounts
+    progress: Progress
+    # Relative to the run folder.
+    checkpoint: str
+
+
+@dataclass(frozen=True)
+class OpenRun:
+    identity: Identity
+    data: DataSummary
+    fence: Fence
+
+
+def open_run(launch: Launch, store: Store) -> OpenRun | Result:
+    assignment, spec = launch.assignment, launch.spec
+    recorded = identity.read(store)
+    if assignment.run_id and (not recorded or recorded.run_id != assignment.run_id):
+        found = "now holds another run" if recorded else "is gone"
+        raise RunMismatch(f"This job's folder {store.uri()} {found}. Restore it, or create the job again.")
+    if recorded and (differences := identity.spec_differences(recorded, spec)):
+        raise identity.mismatch(store, differences)
+
+    files = locate(spec.model, launch.site.inputs, recorded.commit_for(spec) if recorded else None)
+    # A job that has trained goes on with its tokenised data, whatever has happened to the source.
+    reads_source = not (recorded and assignment.run_id and stored_summary(store, recorded.data_key))
+    current = _identify(launch, files, None if reads_source else recorded)
+    if recorded:
+        _require_same_files(store, recorded, current, spec)
+        if store.exists(RESULT_FILE) and store.exists(MODEL_FOLDER):
+            return Result.model_validate_json(store.read(RESULT_FILE))
+
+    fence = Fence.claim(store, assignment.job_uid, assignment.attempt)
+    store.remove(RESULT_FILE)
+    for folder in ("", "data"):
+        store.remove_drafts(folder)
+    run = recorded or current
+    return OpenRun(run, stored_summary(store, run.data_key) or _tokenise(launch, store, files, run.data_key), fence)
+
+
+def _identify(launch: Launch, files: ModelFiles, known_data: Identity | None) -> Identity:
+    spec = launch.spec
+    model = files.fingerprint()
+    if known_data:
+        data = known_data.data_fingerprints
+    else:
+        data = [sources.fingerprint(source, launch.site.inputs) for source in spec.data.train]
+    made_from = json.dumps([FORMAT_VERSION, model, data, spec.digest({"data", "method"})])
+    return Identity(
+        run_id=uuid.uuid4().hex,
+        spec=identity.what_half(spec),
+        model_commit=files.commit,
+        model_fingerprint=model,
+        data_fingerprints=data,
+        data_key=hashlib.sha256(made_from.encode()).hexdigest()[:16],
+    )
+
+
+def _require_same_files(store: Store, recorded: Identity, current: Identity, spec: Spec) -> None:
+    pairs = zip(spec.data.train, recorded.data_fingerprints, current.data_fingerprints, strict=True)
+    differences = [
+        f"the data in {source.path} (data.train.{index}) is not what it was trained on"
+        for index, (source, there, here) in enumerate(pairs)
+        if there != here
+    ]
+    if recorded.model_fingerprint != current.model_fingerprint:
+        differences.append(f"the model {spec.model.name or spec.model.path} is not the one that it started from")
+    if differences:
+        raise identity.mismatch(store, differences)
+
+
+def _tokenise(launch: Launch, store: Store, files: ModelFiles, key: str) -> DataSummary:
+    heartbeat.begin("tokenising the data")
+    config, tokenizer = settings.load_config(files), settings.load_tokenizer(files)
+    data, context = launch.spec.data, settings.context_length(config)
+    if data.max_length and context and data.max_length > context and not getattr(config, "rope_parameters", None):
+        raise InvalidModel(f"data.maxLength is {data.max_length}, but {files.source} has only {context} positions.")
+    tokeniser = Tokeniser(tokenizer, settings.declared_stop_ids(files, tokenizer))
+    rows = sources.SourceRows(data, launch.site.inputs, tokeniser, data.max_length or context)
+    summary = write_dataset(store, key, rows, tokeniser)
+    log.info("Tokenised %d rows (%d skipped, %d truncated).", *summary.counts.model_dump().values())
+    return summary

@@ -1,0 +1,79 @@
+"""The two interfaces that the loop is written against. They meet at per-token log-probabilities."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from finetune_api.spec import Spec
+from finetune_worker.boxes import Box
+from finetune_worker.data.batches import MicroBatch
+from finetune_worker.data.rows import Row
+from finetune_worker.group import Group
+from finetune_worker.model.blueprint import Blueprint
+
+# Takes the fp32 log-probability of each of a micro-batch's targets, and gives its share of the step's loss.
+LossFunction = Callable[[Tensor, MicroBatch], Tensor]
+
+
+class Method(ABC):
+    """An objective."""
+
+    @abstractmethod
+    def loss_function(self, rows: Sequence[Row]) -> LossFunction:
+        """For the step made of these rows. Its values add up to the loss over the micro-batches of all ranks."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    spec: Spec
+    group: Group
+    blueprint: Blueprint
+    # Of the passes. Trainable master weights, their summed gradients and their moments are always fp32.
+    dtype: torch.dtype
+    longest_sequence: int
+
+    @property
+    def checkpoints_activations(self) -> bool:
+        return self.spec.strategy.activation_checkpointing == "full"
+
+
+class Strategy(ABC):
+    """An engine. Making one builds the model with its initial weights, and an optimizer with zero moments."""
+
+    # Ranks with the same `data_rank` get the same micro-batches.
+    data_rank: int
+    data_size: int
+    # Whether a micro-batch may hold several sequences.
+    packs: bool
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.data_rank, self.data_size = setup.group.rank, setup.group.size
+
+    @abstractmethod
+    def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
+        """Runs the passes of one step, leaving the gradient of the loss summed over all data ranks.
+
+        Every rank gets the same number of batches. The detached scalars returned add up to the loss over all ranks.
+        """
+
+    @abstractmethod
+    def update(self, learning_rate: float, loss_scale: float) -> float:
+        """Divides the gradient by `loss_scale`, clips it, applies AdamW and clears it.
+
+        Returns its global norm before clipping, the same on every rank. If that is not finite, nothing is updated.
+        """
+
+    @abstractmethod
+    def state(self) -> list[Box]:
+        """Live views of this rank's fp32 weights and moments, named by `state_name` and the blueprint's names.
+
+        Over all ranks they cover each trainable tensor. Two boxes are either the same part or disjoint.
+        """
+
+    @abstractmethod
+    def restored(self, updates: int) -> None:
+        """Takes up the values that were written into `state()`, as of this many optimizer updates."""

@@ -1,0 +1,17 @@
+"""The engines. `strategy.type` names a module or package here, whose STRATEGY implements `seam.Strategy`."""
+
+import importlib
+
+from finetune_worker.errors import InvalidStrategy
+from finetune_worker.seam import Setup, Strategy
+
+
+def create(name: str, setup: Setup) -> Strategy:
+    try:
+        module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+    except ModuleNotFoundError as error:
+        raise InvalidStrategy(
+            f"strategy.type {name} needs the package {error.name}, which the workers do not have. "
+            f"Install finetune-operator[{name.partition('-')[0]}] there, or choose another engine."
+        ) from None
+    return module.STRATEGY(setup)

@@ -1,0 +1,72 @@
+"""PyTorch's DistributedDataParallel: every rank holds the whole model and the whole optimizer."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from finetune_worker import heartbeat
+from finetune_worker.boxes import Box
+from finetune_worker.data.batches import MicroBatch
+from finetune_worker.model.blueprint import allocate, tensor_name
+from finetune_worker.model.probe import choose_path
+from finetune_worker.model.scorer import Scorer
+from finetune_worker.optim.adamw import AdamW
+from finetune_worker.seam import LossFunction, Setup, Strategy
+
+
+class Ddp(Strategy):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        blueprint, device = setup.blueprint, setup.group.device
+        model = blueprint.skeleton(setup.dtype, setup.checkpoints_activations)
+        allocate(model, device)
+        weights = {tensor_name(name): weight for name, weight in model.named_parameters()}
+        for name, weight in weights.items():
+            blueprint.fill(Box.whole(name, weight.detach()))
+
+        scorer = Scorer(model, autocast=setup.dtype)
+        choose_path(scorer, setup)
+        self.packs = scorer.packs
+        self._model = DistributedDataParallel(
+            scorer,
+            # Every rank has read the same weights.
+            init_sync=False,
+            broadcast_buffers=False,
+            gradient_as_bucket_view=True,
+            # Also stops the buckets from being rebuilt after the first step, which would change the order of the
+            # sums, and so the rounding, of a resumed run.
+            find_unused_parameters=True,
+        )
+        self._trainable = [weights[name] for name in blueprint.trainable]
+        boxes = [Box.whole(name, weights[name].detach()) for name in blueprint.trainable]
+        self._optimizer = AdamW(boxes, blueprint.trainable, setup.spec.training, device)
+
+    def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
+        losses = []
+        for number, batch in enumerate(batches, start=1):
+            with nullcontext() if number == len(batches) else self._model.no_sync():
+                loss = loss_of(self._model(batch), batch)
+                # DDP averages over the ranks, and the sum is wanted.
+                (loss * self.data_size).backward()
+            losses.append(loss.detach())
+            heartbeat.beat()
+        return torch.stack(losses).sum()
+
+    def update(self, learning_rate: float, loss_scale: float) -> float:
+        gradients = [weight.grad for weight in self._trainable]
+        norm = self._optimizer.update(gradients, learning_rate, loss_scale)
+        # In place, so that they stay views of DDP's buckets.
+        torch._foreach_zero_([gradient for gradient in gradients if gradient is not None])
+        return norm
+
+    def state(self) -> list[Box]:
+        return self._optimizer.state()
+
+    def restored(self, updates: int) -> None:
+        self._optimizer.restored(updates)
+
+
+STRATEGY = Ddp

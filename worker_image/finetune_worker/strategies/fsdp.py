@@ -1,0 +1,102 @@
+"""PyTorch's FSDP2. Each rank reads only its own shard of the weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+from finetune_worker import heartbeat
+from finetune_worker.boxes import Box
+from finetune_worker.data.batches import MicroBatch
+from finetune_worker.model.blueprint import layers_of, tensor_name
+from finetune_worker.model.probe import choose_path
+from finetune_worker.model.scorer import Scorer
+from finetune_worker.optim.adamw import AdamW
+from finetune_worker.seam import LossFunction, Setup, Strategy
+
+
+class Fsdp(Strategy):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        blueprint = setup.blueprint
+        mesh = _mesh(setup)
+        self._model = blueprint.skeleton(setup.dtype, setup.checkpoints_activations)
+        self._units = [*layers_of(self._model), self._model]
+        self._shard(mesh)
+        for name, weight in self._model.named_parameters():
+            blueprint.fill(_local_box(name, weight))
+
+        self._scorer = Scorer(self._model)
+        choose_path(self._scorer, setup)
+        self.packs = self._scorer.packs
+        # With no backward pass to free them, the probe's gathered weights would outlive a checkpoint's loading.
+        for unit in self._units:
+            unit.reshard()
+
+        # Only now: the first forward pass may move a shard to other storage.
+        self._trainable = {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
+        boxes = [_local_box(name, weight) for name, weight in self._trainable.items()]
+        training, device = setup.spec.training, setup.group.device
+        self._optimizer = AdamW(boxes, blueprint.trainable, training, device, mesh.get_group("shard"))
+
+    def _shard(self, mesh: DeviceMesh) -> None:
+        settings, device = self.setup.spec.strategy, self.setup.group.device
+        offloads = settings.offload == "all"
+        for unit in self._units:
+            fully_shard(
+                unit,
+                mesh=mesh,
+                # The root's weights are needed again as soon as its forward pass ends.
+                reshard_after_forward=settings.fsdp.sharding in ("full", "hybrid") and unit is not self._model,
+                mp_policy=MixedPrecisionPolicy(self.setup.dtype, torch.float32, cast_forward_inputs=False),
+                offload_policy=CPUOffloadPolicy(pin_memory=device.type == "cuda") if offloads else OffloadPolicy(),
+            )
+        buffers = dict(self._model.named_buffers(remove_duplicate=False))
+        self._model.to_empty(device="cpu" if offloads else device)
+        for name, buffer in buffers.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(self._model.get_submodule(owner), attribute, buffer.to(device))
+
+    def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
+        losses = []
+        for number, batch in enumerate(batches, start=1):
+            # Replicas need to meet only once a step.
+            self._model.set_requires_all_reduce(number == len(batches))
+            loss = loss_of(self._scorer(batch), batch)
+            # FSDP averages over the ranks, and the sum is wanted.
+            (loss * self.data_size).backward()
+            losses.append(loss.detach())
+            heartbeat.beat()
+        return torch.stack(losses).sum()
+
+    def update(self, learning_rate: float, loss_scale: float) -> float:
+        gradients = [None if weight.grad is None else weight.grad.to_local() for weight in self._trainable.values()]
+        self._model.zero_grad()
+        return self._optimizer.update(gradients, learning_rate, loss_scale)
+
+    def state(self) -> list[Box]:
+        return self._optimizer.state()
+
+    def restored(self, updates: int) -> None:
+        self._optimizer.restored(updates)
+
+
+def _mesh(setup: Setup) -> DeviceMesh:
+    group = setup.group
+    replicas = {"hybrid": group.nodes, "none": group.size}.get(setup.spec.strategy.fsdp.sharding, 1)
+    if replicas == 1:
+        return init_device_mesh(group.device.type, (group.size,), mesh_dim_names=("shard",))
+    shape = (replicas, group.size // replicas)
+    return init_device_mesh(group.device.type, shape, mesh_dim_names=("replicate", "shard"))
+
+
+def _local_box(name: str, weight: Any) -> Box:
+    _, offsets = compute_local_shape_and_global_offset(weight.shape, weight.device_mesh, weight.placements)
+    return Box(tensor_name(name), tuple(offsets), weight.detach().to_local().detach())
+
+
+STRATEGY = Fsdp

@@ -1,0 +1,36 @@
+"""Imported once, by the process that ranks are forked from, so that a new attempt starts in a moment.
+
+That process must stay single-threaded and never touch CUDA: neither survives a fork.
+"""
+
+import gc
+import importlib
+import os
+import signal
+import warnings
+
+from finetune_worker.launch import die_with_parent, name_process
+
+die_with_parent()
+name_process("rank-factory")
+# A signal to the whole process group is for the agent to handle. The ranks would die with this process.
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+# Lets libraries ask whether there is a GPU without initialising CUDA.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+warnings.simplefilter("ignore", FutureWarning)
+
+for module in (
+    "finetune_worker.rank",
+    "finetune_worker.strategies.ddp",
+    "finetune_worker.strategies.fsdp",
+    # Loaded lazily otherwise, by the first optimizer and the first model.
+    "torch._dynamo",
+    "transformers.models.llama.modeling_llama",
+):
+    importlib.import_module(module)
+
+# Keeps the collector from writing to, and so copying, the pages that ranks share with this process.
+gc.freeze()
