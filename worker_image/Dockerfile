@@ -1,0 +1,34 @@
+# From the repository's root:  docker build -f worker_image/Dockerfile -t finetune-worker:0.1.0 .
+
+# A Debian or Ubuntu image with Python 3.11 or later as `python3`, its venv module and its headers.
+# It needs no CUDA: torch's default wheel brings the libraries, and the node brings the driver.
+ARG BASE=python:3.11-slim
+
+FROM ${BASE}
+# Triton compiles a small C launcher at run time, and DeepSpeed its C++ operations.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/*
+RUN groupadd --gid 10001 finetune && useradd --uid 10001 --gid 10001 --home-dir /tmp --no-create-home finetune
+
+WORKDIR /source
+COPY constraints.txt ./
+# Gigabytes, so in a layer that a change to the source neither rebuilds nor pushes again.
+RUN python3 -m venv /opt/venv && /opt/venv/bin/pip install --no-cache-dir -c constraints.txt torch
+COPY pyproject.toml README.md LICENSE ./
+COPY crds crds
+COPY operator operator
+COPY worker_image worker_image
+# The wheel's extras to install, separated by commas.
+ARG EXTRAS=worker
+RUN DS_BUILD_OPS=0 /opt/venv/bin/pip install --no-cache-dir -c constraints.txt ".[${EXTRAS}]"
+
+# The NVIDIA container toolkit reads the NVIDIA_ pair. GKE mounts the driver at /usr/local/nvidia instead.
+ENV PATH=/opt/venv/bin:$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64 \
+    NVIDIA_VISIBLE_DEVICES=all \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    PYTHONUNBUFFERED=1
+# By number, or the kubelet cannot check runAsNonRoot.
+USER 10001:10001
+ENTRYPOINT ["python", "-m", "finetune_worker.agent"]
