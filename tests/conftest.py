@@ -12,7 +12,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-_SLOW_FIXTURES = {"make_trial", "control_plane", "cluster"}
+_SLOW_FIXTURES = {"make_trial", "control_plane", "api_server", "cluster"}
 
 
 def pytest_addoption(parser):

@@ -40,9 +40,9 @@ def _structural(node: Schema, definitions: Schema) -> Schema:
         options = [option for option in options if option != {"type": "null"}]
         node = {**(options[0] if len(options) == 1 else {"x-kubernetes-int-or-string": True}), **node}
     if reference := node.pop("$ref", None):
-        # The API server fills in a block's own defaults once the block exists.
-        default: Schema = {"default": {}} if "default" in node else {}
-        return _structural({**definitions[reference.rpartition("/")[2]], **node, **default}, definitions)
+        return _structural({**definitions[reference.rpartition("/")[2]], **node}, definitions)
+    if "default" in node:
+        node["default"] = _without_nulls(node["default"])
     if "const" in node:
         node["enum"] = [node.pop("const")]
     if "description" in node:
@@ -52,6 +52,12 @@ def _structural(node: Schema, definitions: Schema) -> Schema:
             node[bound], node[exclusive] = node[exclusive], True
     values = node.pop("additionalProperties", False)
     return {**node, **_children(node, values, definitions)}
+
+
+def _without_nulls(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_nulls(item) for key, item in value.items() if item is not None}
 
 
 def _children(node: Schema, values: Schema | bool, definitions: Schema) -> Schema:
@@ -95,6 +101,7 @@ def _job_schema() -> Schema:
     status["conditions"] |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
     # A phase that no operator wrote would hide that none is running.
     del status["phase"]["default"], status["lifecycle"]["default"]
+    properties["status"]["default"] = {}
     return schema
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from finetune_api.base import WHOLE, Count, Location, Positive, Rule, Section
 
@@ -74,12 +74,18 @@ class Strategy(Section):
     )
 
 
-Quantity = int | str
+def _whole_or_text(quantity: object) -> object:
+    if type(quantity) not in (int, str):
+        raise ValueError('should be a whole number or text, such as 2, "0.5" or 16Gi')
+    return quantity
+
+
+Quantity = Annotated[int | str, BeforeValidator(_whole_or_text), WHOLE]
 
 
 class Resources(Section):
     requests: dict[str, Quantity] = Field({}, max_length=32)
-    """What each pod asks the scheduler for."""
+    """What each pod asks the scheduler for. Write a fraction as text, such as cpu: 500m."""
     limits: dict[str, Quantity] = Field({}, max_length=32)
     """The most that each pod may use. GPUs go here, such as nvidia.com/gpu: 8."""
 

@@ -55,13 +55,16 @@ class Trial:
         # 24 nodes, unless told otherwise, so that any parallel degrees divide them.
         return Spec.model_validate(merge(merge({"workers": {"nodes": 24}}, self.settings), edits))
 
-    def attempt(self, nodes=1, at_step=None, interrupt=None, assignment=None, **edits):
-        """Runs one attempt to its end. `interrupt` gets the ranks' pids when `at_step` has finished, or just after."""
+    def attempt(self, nodes=1, when=None, interrupt=None, assignment=None, on_report=lambda report: None, **edits):
+        """Runs one attempt to its end. `interrupt` gets the ranks' pids `when` a step has finished, or just after.
+
+        Instead of a step, `when` may be a condition on rank 0's report.
+        """
         self._attempt += 1
         given = {"order": "run", "job_name": NAME, "job_uid": self._uid, "attempt": self._attempt, "nodes": nodes}
         return asyncio.run(
             self._run(
-                self.spec(**merge(edits, {"workers": {"nodes": nodes}})), given | (assignment or {}), at_step, interrupt
+                self.spec(**merge(edits, {"workers": {"nodes": nodes}})), given | (assignment or {}), when, interrupt
             )
         )
 
@@ -97,7 +100,7 @@ class Trial:
     def curve(self):
         return [(line["loss"], line.get("gradNorm")) for line in self.metrics]
 
-    async def _run(self, spec, given, at_step, interrupt):
+    async def _run(self, spec, given, when, interrupt):
         listener = listen_on("127.0.0.1")
         leader = f"127.0.0.1:{listener.getsockname()[1]}"
         site = Site(self.storage, self.storage, single_host=True)
@@ -111,7 +114,9 @@ class Trial:
         def on_report(report):
             nonlocal interrupt
             reports.append(report)
-            if interrupt and report.stage == "Training" and report.progress.step >= at_step:
+            if interrupt and (
+                when(report) if callable(when) else report.stage == "Training" and report.progress.step >= when
+            ):
                 interrupt(ranks.pids)
                 interrupt = None
 

@@ -253,7 +253,10 @@ spec:
                         type: number
                         minimum: 0
                     type: object
-                    default: {}
+                    default:
+                      beta1: 0.9
+                      beta2: 0.999
+                      epsilon: 0.00000001
                     description: AdamW's constants.
                   maxGradNorm:
                     default: 1.0
@@ -267,7 +270,18 @@ spec:
                     minimum: 0
                     type: integer
                 type: object
-                default: {}
+                default:
+                  epochs: 1.0
+                  batchSize: 32
+                  schedule: cosine
+                  warmupSteps: 0
+                  weightDecay: 0.0
+                  adam:
+                    beta1: 0.9
+                    beta2: 0.999
+                    epsilon: 0.00000001
+                  maxGradNorm: 1.0
+                  seed: 42
                 description: The run's length and the optimizer.
               storage:
                 properties:
@@ -335,7 +349,8 @@ spec:
                         - none
                         type: string
                     type: object
-                    default: {}
+                    default:
+                      sharding: full
                     description: Settings of the fsdp and megatron-fsdp engines. Other engines ignore them.
                   deepspeed:
                     properties:
@@ -346,7 +361,8 @@ spec:
                         minimum: 1
                         type: integer
                     type: object
-                    default: {}
+                    default:
+                      stage: 2
                     description: Settings of the deepspeed engine. Other engines ignore them.
                   parallelism:
                     properties:
@@ -369,7 +385,10 @@ spec:
                         minimum: 1
                         type: integer
                     type: object
-                    default: {}
+                    default:
+                      tensor: 1
+                      pipeline: 1
+                      expert: 1
                     description: Model parallelism, for the megatron engine. The remaining ranks are data parallel.
                 type: object
                 x-kubernetes-validations:
@@ -379,7 +398,19 @@ spec:
                   rule: self.offload != 'all' || self.type == 'fsdp' || (self.type == 'deepspeed' && self.deepspeed.stage == 3)
                 - message: parallelism above 1 needs type megatron
                   rule: self.type == 'megatron' || self.parallelism.tensor * self.parallelism.pipeline * self.parallelism.expert == 1
-                default: {}
+                default:
+                  type: auto
+                  precision: auto
+                  activationCheckpointing: auto
+                  offload: none
+                  fsdp:
+                    sharding: full
+                  deepspeed:
+                    stage: 2
+                  parallelism:
+                    expert: 1
+                    pipeline: 1
+                    tensor: 1
                 description: The engine and its memory settings.
               workers:
                 properties:
@@ -403,7 +434,7 @@ spec:
                     properties:
                       requests:
                         default: {}
-                        description: What each pod asks the scheduler for.
+                        description: 'What each pod asks the scheduler for. Write a fraction as text, such as cpu: 500m.'
                         maxProperties: 32
                         type: object
                         additionalProperties:
@@ -416,7 +447,9 @@ spec:
                         additionalProperties:
                           x-kubernetes-int-or-string: true
                     type: object
-                    default: {}
+                    default:
+                      requests: {}
+                      limits: {}
                     description: The worker container's resources.
                   env:
                     default: []
@@ -451,7 +484,14 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
-                default: {}
+                default:
+                  nodes: 1
+                  resources:
+                    limits: {}
+                    requests: {}
+                  env: []
+                  envFrom: []
+                  podTemplate: {}
                 description: The pods.
               checkpoint:
                 properties:
@@ -473,7 +513,9 @@ spec:
                     minimum: 1
                     type: integer
                 type: object
-                default: {}
+                default:
+                  everySeconds: 300
+                  keep: 2
                 description: When to save, and what to keep.
               failurePolicy:
                 properties:
@@ -496,7 +538,10 @@ spec:
                     minimum: 0
                     type: integer
                 type: object
-                default: {}
+                default:
+                  maxFailures: 3
+                  hangTimeoutSeconds: 600
+                  gracePeriodSeconds: 120
                 description: How much trouble to put up with.
               suspend:
                 default: false

@@ -41,7 +41,7 @@ def describe(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> lis
 
 def set_phase(status: Status, words: Words, now: datetime) -> None:
     status.phase, status.reason, status.message = words
-    since = {(condition.type, condition.status): condition.last_transition_time for condition in status.conditions}
+    since = {(condition.type, str(condition.status)): condition.last_transition_time for condition in status.conditions}
     status.conditions = [
         Condition(
             type=name,

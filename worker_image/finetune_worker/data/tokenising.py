@@ -2,6 +2,7 @@
 
 import re
 from datetime import datetime
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -95,7 +96,7 @@ class Tokeniser:
                 tools=chat.tools,
                 add_generation_prompt=generation_prompt,
                 tokenize=False,
-                strftime_now=TEMPLATE_DATE.strftime,
+                chat_template=_with_frozen_date(self._tokenizer.get_chat_template(tools=chat.tools)),
             )
         except jinja2.TemplateSyntaxError as error:
             raise InvalidModel(f"The model's chat template is not valid Jinja: {first_line(error)}") from None
@@ -120,6 +121,13 @@ class Tokeniser:
     def _refuse_stop_tokens(self, text: str, where: str) -> None:
         if found := _first_of(self._stop_tokens, text, 0):
             raise BadRow(f"{where} spells the model's stop token {found[0]}, which would end the turn there")
+
+
+@cache
+def _with_frozen_date(template: str) -> str:
+    # In the text, because transformers lets no function be passed to a template.
+    call = r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""
+    return re.sub(call, lambda match: repr(TEMPLATE_DATE.strftime(match[2])), template)
 
 
 def _supervised_turns(chat: Chat) -> list[int]:

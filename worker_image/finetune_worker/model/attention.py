@@ -26,8 +26,8 @@ def attend(
         grouped = False
     sequences = zip(*(states.split(list(lengths), dim=2) for states in (query, key, value)), strict=True)
     outputs = [
-        scaled_dot_product_attention(*states, is_causal=True, scale=scale, dropout_p=dropout, enable_gqa=grouped)
-        for states in sequences
+        scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, dropout_p=dropout, enable_gqa=grouped)
+        for q, k, v in sequences
     ]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 

@@ -85,7 +85,7 @@ def allocate(model: torch.nn.Module, device: torch.device) -> None:
     model.to(device)
 
 
-def layers_of(model: Any) -> list[torch.nn.Module]:
+def layers_of(model: Any) -> list[Any]:
     """The transformer blocks, which are the units that sharded engines gather one at a time."""
     stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
     return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()), default=[]))

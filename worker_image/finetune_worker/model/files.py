@@ -90,7 +90,8 @@ def _download_error(name: str, revision: str, error: BaseException) -> JobError:
         if status in (400, 401, 403, 404, 410, 451) or isinstance(cause, HFValidationError):
             return InvalidModel(
                 f"model.name {name} (revision {revision}) is not on the Hub, or is private or gated"
-                f"{f' (HTTP {status})' if status else ''}. Check the name, set HF_TOKEN, or use model.path for a folder."
+                f"{f' (HTTP {status})' if status else ''}. "
+                "Check the name, set HF_TOKEN, or use model.path for a folder."
             )
         if isinstance(cause, OfflineModeIsEnabled):
             break

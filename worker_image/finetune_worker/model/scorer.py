@@ -45,10 +45,11 @@ class Scorer(torch.nn.Module):
 
     def _output_layer(self, hidden: Tensor) -> Tensor:
         assert self._batch is not None
-        hidden = hidden[0, self._batch.predictors]
+        hidden = hidden[:, self._batch.predictors]
         if not self.chunks_head:
-            return self._project(hidden)[None]
-        return head.in_chunks(self._score, hidden, self._batch.targets, self._vocabulary)[None, :, None]
+            return self._project(hidden)
+        # A copy, because FSDP warns of an output that is a view.
+        return head.in_chunks(self._score, hidden[0], self._batch.targets, self._vocabulary)[None, :, None].clone()
 
     def _score(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return head.pick(self._project(hidden), targets)

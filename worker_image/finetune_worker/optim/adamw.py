@@ -76,7 +76,7 @@ class AdamW:
         norm = squares.sqrt().item() / loss_scale
         if not math.isfinite(norm):
             return norm
-        if (factor := gradient_factor(norm, self._max_norm, loss_scale)) != 1:
+        if present and (factor := gradient_factor(norm, self._max_norm, loss_scale)) != 1:
             torch._foreach_mul_(present, factor)
         for box, gradient in zip(self._weights, present, strict=True):
             box.view.grad = gradient if gradient.numel() else None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -40,6 +41,7 @@ class Ddp(Strategy):
             # sums, and so the rounding, of a resumed run.
             find_unused_parameters=True,
         )
+        self._model.register_comm_hook(None, _sum_over_ranks)
         self._trainable = [weights[name] for name in blueprint.trainable]
         boxes = [Box.whole(name, weights[name].detach()) for name in blueprint.trainable]
         self._optimizer = AdamW(boxes, blueprint.trainable, setup.spec.training, device)
@@ -49,8 +51,7 @@ class Ddp(Strategy):
         for number, batch in enumerate(batches, start=1):
             with nullcontext() if number == len(batches) else self._model.no_sync():
                 loss = loss_of(self._model(batch), batch)
-                # DDP averages over the ranks, and the sum is wanted.
-                (loss * self.data_size).backward()
+                loss.backward()
             losses.append(loss.detach())
             heartbeat.beat()
         return torch.stack(losses).sum()
@@ -67,6 +68,11 @@ class Ddp(Strategy):
 
     def restored(self, updates: int) -> None:
         self._optimizer.restored(updates)
+
+
+def _sum_over_ranks(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """DDP's own average rounds differently in a process's first step, which would show after a resume."""
+    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
 
 
 STRATEGY = Ddp

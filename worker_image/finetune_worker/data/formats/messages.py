@@ -11,7 +11,10 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def read(cells: Cells) -> Chat:
-    return Chat(read_messages(cells.get("messages")), _parsed(cells.get("tools"), "tools") or None)
+    tools = _parsed(cells.get("tools"), "the tools") or None
+    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise BadRow("the tools should be a list of JSON schemas")
+    return Chat(read_messages(cells.get("messages")), tools)
 
 
 def read_messages(value: object) -> list[Message]:
@@ -46,6 +49,8 @@ def _content(value: object, where: str) -> str:
 
 
 def _tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
+    calls = _parsed(calls, f"the tool calls in {where}")
+    calls = calls if isinstance(calls, list) else [calls]
     functions = [call.get("function", call) if isinstance(call, dict) else None for call in calls]
     for function in functions:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):

@@ -1,0 +1,108 @@
+"""The API server and the command line accept and refuse the same files."""
+
+import json
+
+import pytest
+
+from finetune_operator.cli.job_file import JobFileError, load_job
+from tests.support.jobs import manifest
+
+MEGATRON = {"type": "megatron", "parallelism": {"tensor": 2, "pipeline": 2}}
+# Each with the words that both have to say.
+REFUSED = {
+    "no model": (manifest(model=None), "spec.model"),
+    "two models": (manifest(model={"name": "org/model"}), "exactly one of name and path"),
+    "empty model": (manifest(model={"path": None}), "exactly one of name and path"),
+    "no sources": (manifest(data={"train": []}), "spec.data.train"),
+    "columns the wrong way round": (
+        manifest(data={"train": [{"path": "a", "columns": {"question": "prompt"}}]}),
+        "the keys of columns are our names",
+    ),
+    "unknown field": (manifest(training={"learningrate": 1}), "spec.training.learningrate"),
+    "snake case": (manifest(training={"max_steps": 1}), "spec.training.max_steps"),
+    "text for a number": (manifest(training={"batchSize": "8"}), "spec.training.batchSize"),
+    "fraction for a count": (manifest(workers={"nodes": 1.5}), "spec.workers.nodes"),
+    "flag for a count": (manifest(workers={"nodes": True}), "spec.workers.nodes"),
+    "number for a flag": (manifest(suspend=1), "spec.suspend"),
+    "no nodes": (manifest(workers={"nodes": 0}), "spec.workers.nodes"),
+    "no epochs": (manifest(training={"epochs": 0}), "spec.training.epochs"),
+    "certain dropout": (manifest(lora={"dropout": 1}), "spec.lora.dropout"),
+    "one-token sequences": (manifest(data={"maxLength": 1}), "spec.data.maxLength"),
+    "unknown engine": (manifest(strategy={"type": "horovod"}), "spec.strategy.type"),
+    "fourth stage": (manifest(strategy={"deepspeed": {"stage": 4}}), "spec.strategy.deepspeed.stage"),
+    "offload under ddp": (manifest(strategy={"offload": "optimizer"}), "offload: optimizer needs"),
+    "weights offloaded at stage 2": (manifest(strategy={"type": "deepspeed", "offload": "all"}), "offload: all needs"),
+    "tensors split under fsdp": (
+        manifest(strategy={"type": "fsdp", "parallelism": {"tensor": 2}}, workers={"nodes": 2}),
+        "parallelism above 1 needs type megatron",
+    ),
+    "ranks that the degrees do not divide": (manifest(strategy=MEGATRON, workers={"nodes": 6}), "must be a multiple"),
+    "more expert ranks than ranks": (
+        manifest(strategy={"type": "megatron", "parallelism": {"expert": 2}}),
+        "must be a multiple",
+    ),
+    "bare fraction of a core": (manifest(workers={"resources": {"limits": {"cpu": 0.5}}}), "resources.limits.cpu"),
+    "long name": (manifest("x" * 41), "metadata.name"),
+    "name with capitals": (manifest("Job"), "metadata.name"),
+}
+ACCEPTED = {
+    "least": manifest(),
+    "longest name": manifest("x" * 40),
+    "whole number written as a float": manifest(training={"maxSteps": 1e3, "learningRate": 1}),
+    "another engine's block": manifest(strategy={"type": "fsdp", "deepspeed": {"stage": 3}}),
+    "degrees that divide": manifest(strategy=MEGATRON, workers={"nodes": 2, "processesPerNode": 2}),
+    "ranks from GPUs": manifest(strategy=MEGATRON, workers={"resources": {"limits": {"nvidia.com/gpu": "4"}}}),
+    "pod settings": manifest(
+        workers={
+            "env": [{"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}],
+            "envFrom": [{"secretRef": {"name": "hub"}}],
+            "resources": {"requests": {"cpu": "500m", "memory": "1Gi"}},
+            "podTemplate": {"spec": {"nodeSelector": {"pool": "spot"}}},
+        }
+    ),
+}
+
+
+def cases(table):
+    return pytest.mark.parametrize("case", table.values(), ids=table.keys())
+
+
+def load(tmp_path, job):
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    return load_job(tmp_path / "job.yaml", [])
+
+
+def try_to_apply(api_server, job):
+    arguments = ("apply", "--dry-run=server", "--output=json", "--filename=-")
+    return api_server.kubectl(*arguments, input=json.dumps(job), check=False)
+
+
+@cases(REFUSED)
+def test_the_command_line_refuses(tmp_path, case):
+    job, words = case
+    with pytest.raises(JobFileError) as refusal:
+        load(tmp_path, job)
+    assert words in str(refusal.value)
+
+
+@pytest.mark.control_plane
+@cases(REFUSED)
+def test_the_api_server_refuses(api_server, case):
+    job, words = case
+    result = try_to_apply(api_server, job)
+    assert result.returncode != 0
+    assert words in result.stderr
+
+
+@pytest.mark.control_plane
+@cases(ACCEPTED)
+def test_both_accept_and_fill_in_the_same_defaults(api_server, tmp_path, case):
+    result = try_to_apply(api_server, case)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["spec"] == load(tmp_path, case).spec.to_dict()
+
+
+@pytest.mark.control_plane
+def test_only_a_cluster_needs_storage(api_server, tmp_path):
+    assert "spec.storage: Required" in try_to_apply(api_server, manifest(storage=None)).stderr
+    assert load(tmp_path, manifest(storage=None)).spec.storage is None

@@ -1,0 +1,125 @@
+"""A job, its workers and their agents in memory, for driving the lifecycle pass by pass."""
+
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+from finetune_api.job import FineTuneJob
+from finetune_api.messages import Outcome, Report, Resumption, RunReport
+from finetune_api.status import Output, Progress, SavedCheckpoint, Status
+from finetune_operator.lifecycle.decide import decide
+from finetune_operator.lifecycle.decision import Assign, Create, Delete
+from finetune_operator.lifecycle.seen import Seen, Worker
+from finetune_operator.manifests.merge import merge
+from tests.support.jobs import manifest
+
+
+def job(**spec):
+    body = manifest(**spec)
+    body["metadata"]["uid"] = "abcdef-123"
+    return FineTuneJob.model_validate(body)
+
+
+class World:
+    """Workers are named by their slot in the attempt under way, or else in the roster."""
+
+    def __init__(self, nodes=2, **spec):
+        self.settings = merge({"workers": {"nodes": nodes}}, spec)
+        self.job = job(**self.settings)
+        self.now = datetime(2030, 1, 1, tzinfo=UTC)
+        self.workers, self.reports, self.events = {}, {}, []
+        self.decide()
+
+    @classmethod
+    def training(cls, nodes=2, **spec):
+        world = cls(nodes, **spec)
+        world.come_up()
+        world.train(from_step=0, to_step=5)
+        return world
+
+    @property
+    def status(self):
+        return self.job.status
+
+    @property
+    def counts(self):
+        return {"preemptions": self.status.preemptions, "failures": self.status.failures}
+
+    @property
+    def names(self):
+        state = self.status.lifecycle
+        return state.group.members if state.group else state.roster
+
+    @property
+    def orders(self):
+        return [self.workers[name].told[0] for name in self.names if name in self.workers]
+
+    def decide(self, seconds_later=0):
+        self.now += timedelta(seconds=seconds_later)
+        self.decision = decision = decide(
+            self.job, Seen(dict(self.workers), dict(self.reports), None, "ours"), self.now
+        )
+        # Through JSON, as the API server stores it.
+        self.job = self.job.model_copy(update={"status": Status.model_validate_json(decision.status.to_json())})
+        self.events += decision.events
+        for action in decision.actions:
+            match action:
+                case Create(name):
+                    self.workers[name] = Worker(name, "pending")
+                case Assign(name, assignment):
+                    self.workers[name] = replace(self.workers[name], told=(assignment.order, assignment.attempt))
+                case Delete(name):
+                    del self.workers[name]
+        return decision
+
+    def edit(self, **spec):
+        self.settings = merge(self.settings, spec)
+        metadata = self.job.metadata.model_copy(update={"generation": self.job.metadata.generation + 1})
+        self.job = self.job.model_copy(update={"spec": job(**self.settings).spec, "metadata": metadata})
+        self.decide()
+
+    def come_up(self):
+        for name, worker in self.workers.items():
+            if worker.state == "pending":
+                self.workers[name] = replace(worker, state="running", address="worker")
+                self.reports[name] = Report(prepared=True, rendezvous_port=1234)
+        self.decide()
+
+    def change(self, slot, **fields):
+        self.workers[self.names[slot]] = replace(self.workers[self.names[slot]], **fields)
+        self.decide()
+
+    def remove(self, slot):
+        del self.workers[self.names[slot]]
+        self.decide()
+
+    def report(self, slot, **fields):
+        before = self.reports[self.names[slot]]
+        if before.attempt != self.status.attempt:
+            before = before.model_copy(update={"attempt": self.status.attempt, "outcome": None, "run": RunReport()})
+        self.reports[self.names[slot]] = before.model_copy(update=fields)
+        self.decide()
+
+    def train(self, from_step, to_step, saved=None, reached=0):
+        """Each step takes a second."""
+        resumption = Resumption(step=from_step, reached_step=reached, kept_seconds=from_step, time=self.now.timestamp())
+        self.now += timedelta(seconds=to_step - from_step)
+        run = RunReport(
+            stage="Training",
+            run_id="run",
+            strategy="ddp",
+            resumption=resumption,
+            progress=Progress(step=to_step, total_steps=100),
+            kept_seconds=to_step,
+            step_ended_at=self.now.timestamp(),
+            checkpoint=saved and SavedCheckpoint(step=saved, uri=f"step-{saved}"),
+        )
+        self.report(0, run=run)
+
+    def end(self, *kinds):
+        """The members report these outcomes, in slot order. None says nothing."""
+        for slot, kind in enumerate(kinds):
+            if kind and self.status.lifecycle.group:
+                self.report(slot, outcome=Outcome(kind=kind, reason=f"{kind}Reason", message=f"{kind} on {slot}."))
+
+    def finish(self):
+        self.report(0, outcome=Outcome(kind="Succeeded"), run=RunReport(output=Output(model="model")))

@@ -1,0 +1,104 @@
+"""`finetune run`, with its real agents and ranks."""
+
+import os
+import pty
+import signal
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.support.command import Command
+from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.slow
+
+# Long enough to be under way when a signal gets to it.
+TRAINING = {"maxSteps": 150, "batchSize": 5, "learningRate": 1e-3}
+
+
+@pytest.fixture
+def command(tmp_path, tiny_model, chat_file):
+    command = Command(tmp_path, tiny_model(), chat_file, training=TRAINING, lora={"dropout": 0.1})
+    yield command
+    command.kill()
+
+
+def counters(status):
+    return {name: status[name] for name in ("attempt", "preemptions", "failures")}
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def test_stopped_then_robbed_of_a_rank_and_of_an_agent_it_equals_the_undisturbed_run(command, make_trial):
+    arguments = ("--set", "workers.nodes=2", "--set", "checkpoint.everySteps=7")
+    command.start(*arguments).wait_for_step(3)
+    command.process.terminate()
+    assert command.wait() == 128 + signal.SIGTERM
+    saved = command.status["checkpoint"]["step"]
+    assert (command.status["phase"], saved) == ("Suspended", len(command.metrics))
+
+    command.start(*arguments).wait_for_step(saved + 10)
+    command.processes("rank-1")[0].kill()
+    command.wait_for_step(saved + 40)
+    command.processes("agent")[0].terminate()
+    assert command.wait() == 0, command.stderr
+    assert counters(command.status) == {"attempt": 3, "preemptions": 1, "failures": 1}
+    assert "Rank 1 was killed by SIGKILL" in command.stderr
+    assert "Traceback" not in command.stderr
+    assert "step 150/150  loss" in command.stderr
+
+    undisturbed = make_trial(training=TRAINING, lora={"dropout": 0.1})
+    undisturbed.finish(2)
+    assert [(line["loss"], line["gradNorm"]) for line in command.metrics] == undisturbed.curve
+
+
+def test_killed_outright_it_leaves_no_process(command):
+    command.start("--set", "training.maxSteps=1000000").wait_for_step(1)
+    processes = command.processes()
+    assert {"agent", "rank-factory", "rank-0"} <= {process.name() for process in processes}
+    # Forking is only safe from a single thread.
+    assert command.processes("rank-factory")[0].num_threads() == 1
+    command.kill()
+    wait_for(lambda: not any(map(is_alive, processes)), "the workers to die")
+
+
+def test_a_terminal_gets_a_progress_bar(command):
+    screen, terminal = pty.openpty()
+    command.start("--set", "training.maxSteps=3", stderr=terminal, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"})
+    os.close(terminal)
+    shown = b""
+    # Reading fails once the command has closed the terminal.
+    with suppress(OSError):
+        while True:
+            shown += os.read(screen, 4096)
+    os.close(screen)
+    assert command.wait() == 0
+    assert all(part in shown.decode() for part in ("━", "3/3", "loss", "tokens/s", "left"))
+    assert b"step 3/3" not in shown
+
+
+def test_a_bad_row_gives_one_message_and_a_failed_status(command):
+    (command.folder / "bad.jsonl").write_text('{"prompt": "a", "completion": "b"}\n{"prompt": "a"}\n')
+    assert command.start("--set", "data.train.0.path=bad.jsonl", "--set", "workers.processesPerNode=2").wait() == 1
+    assert (command.status["phase"], command.status["reason"]) == ("Failed", "InvalidData")
+    assert command.stderr.splitlines()[1:] == [f"InvalidData: {command.status['message']}"]
+    assert command.status["message"].startswith("bad.jsonl, line 2: ")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("--set", "workers.node=2"), "spec.workers.node: unknown field; did you mean nodes?"),
+        (("--storage", "job.yaml"), "is not a folder that you may write to"),
+        (("--set", "suspend=true"), "nothing to run"),
+    ],
+)
+def test_bad_arguments_exit_with_2_and_make_nothing(command, arguments, words):
+    assert command.start(*arguments).wait() == 2
+    assert words in command.stderr
+    assert not (command.folder / "runs").exists()

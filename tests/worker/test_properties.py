@@ -1,0 +1,138 @@
+"""The worker's pure logic, on drawn inputs."""
+
+import math
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import get_scheduler
+
+from finetune_api.spec import Spec
+from finetune_api.what import Training
+from finetune_worker.boxes import Box, flat_range
+from finetune_worker.data.batches import micro_batches
+from finetune_worker.data.order import Order
+from finetune_worker.data.rows import TokenSequence
+from finetune_worker.model import head
+from finetune_worker.model.lora import fill_initial
+from finetune_worker.optim.schedule import learning_rate
+from finetune_worker.run_folder.checkpoint_writer import share_out
+from finetune_worker.run_folder.manifest import list_checkpoints
+from finetune_worker.run_folder.store import Store
+from tests.support.jobs import manifest
+
+shapes = st.lists(st.integers(1, 5), max_size=3).map(tuple)
+
+
+def order(rows, shuffle=True, **training):
+    return Order(rows, Training.model_validate(training), shuffle)
+
+
+@given(rows=st.integers(1, 60), batch_size=st.integers(1, 70), seed=st.integers(0, 2**53), epoch=st.integers(0, 3))
+def test_every_row_is_seen_once_an_epoch(rows, batch_size, seed, epoch):
+    steps = math.ceil(rows / batch_size)
+    shuffled, plain = (order(rows, shuffle, batchSize=batch_size, seed=seed) for shuffle in (True, False))
+    of_epoch = range(epoch * steps + 1, (epoch + 1) * steps + 1)
+    assert sorted(row for step in of_epoch for row in shuffled.rows_of(step)) == list(range(rows))
+    assert [row for step in of_epoch for row in plain.rows_of(step)] == list(range(rows))
+
+
+def test_the_order_is_part_of_the_stored_format():
+    assert [order(8, batchSize=8).rows_of(step) for step in (1, 2)] == [
+        [4, 2, 1, 6, 7, 0, 5, 3],
+        [6, 0, 2, 1, 5, 4, 3, 7],
+    ]
+    assert order(8, batchSize=8, seed=1).rows_of(1) != order(8, batchSize=8).rows_of(1)
+
+
+@pytest.mark.parametrize(("rows", "epochs", "steps"), [(30, 0.1, 3), (5, 0.5, 3), (5, 2, 10), (5, 1e-6, 1)])
+def test_a_fraction_of_an_epoch_is_rounded_up(rows, epochs, steps):
+    assert order(rows, batchSize=1, epochs=epochs).total_steps == steps
+
+
+@given(name=st.sampled_from(["constant", "linear", "cosine"]), warmup=st.integers(0, 15), steps=st.integers(1, 12))
+def test_the_rate_is_that_of_transformers_scheduler(name, warmup, steps):
+    spec = Spec.model_validate(manifest(training={"schedule": name, "warmupSteps": warmup})["spec"])
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=2e-5)
+    scheduler = get_scheduler(name.replace("constant", "constant_with_warmup"), optimizer, warmup, steps)
+    for step in range(1, steps + 1):
+        assert learning_rate(spec, step, steps) == pytest.approx(scheduler.get_last_lr()[0], rel=1e-12)
+        optimizer.step()
+        scheduler.step()
+
+
+@given(lengths=st.lists(st.integers(2, 30), min_size=1, max_size=20), ranks=st.integers(1, 5), limit=st.integers(0, 60))
+def test_each_target_is_in_one_pass_and_all_ranks_run_as_many(lengths, ranks, limit):
+    rows = [[TokenSequence.of([index] * length, [True] * length)] for index, length in enumerate(lengths)]
+    shares = [micro_batches(rows, rank, ranks, limit, torch.device("cpu")) for rank in range(ranks)]
+    batches = [batch for share in shares for batch in share if batch.weight]
+    tokens = [sum(len(batch.ids) for batch in share if batch.weight) for share in shares]
+
+    assert len({len(share) for share in shares}) == 1
+    assert Counter(torch.cat([b.targets for b in batches]).tolist()) == {i: n - 1 for i, n in enumerate(lengths)}
+    assert all(torch.equal(batch.ids[batch.predictors], batch.targets) for batch in batches)
+    assert all(len(batch.ids) <= limit or len(batch.lengths) == 1 for batch in batches)
+    assert max(tokens) - min(tokens) <= max(lengths)
+
+
+@given(shape=shapes, limit=st.integers(1, 30), data=st.data())
+def test_a_tensor_survives_being_cut_one_way_and_read_another(shape, limit, data):
+    values = torch.arange(math.prod(shape)).view(shape)
+    cut = data.draw(st.integers(0, values.numel()))
+    flat = values.flatten()
+    stored = [*flat_range("t", shape, 0, flat[:cut]), *flat_range("t", shape, cut, flat[cut:])]
+    result = torch.full(shape, -1)
+    for box in Box.whole("t", result).split(limit):
+        assert box.view.numel() <= limit
+        for other in stored:
+            if shared := box.overlap(other.offsets, other.view.shape):
+                box.view[shared[0]].copy_(other.view[shared[1]])
+    assert torch.equal(result, values)
+
+
+def test_replicas_share_the_writing_and_a_gap_is_noticed():
+    halves = [("t", (0,), (2,)), ("t", (2,), (2,))]
+    assert share_out([halves, halves], {"t": (4,)}) == [[0], [1]]
+    with pytest.raises(RuntimeError, match="2 elements of t"):
+        share_out([halves[:1], halves[:1]], {"t": (4,)})
+
+
+@given(steps=st.lists(st.tuples(st.integers(1, 10**9), st.integers(1, 20)), unique=True, max_size=5))
+def test_checkpoints_sort_as_numbers(tmp_path_factory, steps):
+    store = Store(tmp_path_factory.mktemp("run"))
+    for step, writer in steps:
+        store.local_path(f"checkpoints/step-{step:08}-{writer}").mkdir(parents=True)
+    assert [(name.step, name.writer) for name in list_checkpoints(store)] == sorted(steps, reverse=True)
+
+
+def test_loras_initial_weights_depend_on_seed_and_name_and_not_on_the_shard():
+    def initial(name, seed, limit=10**6):
+        weight = torch.ones(8, 64)
+        for box in Box.whole(name, weight).split(limit):
+            fill_initial(box, (8, 64), seed)
+        return weight
+
+    whole = initial("q.lora_A.weight", 1)
+    assert torch.equal(initial("q.lora_A.weight", 1, limit=7), whole)
+    assert not torch.equal(initial("q.lora_A.weight", 2), whole)
+    assert not torch.equal(initial("k.lora_A.weight", 1), whole)
+    assert (whole.min().item(), whole.max().item()) == pytest.approx((-1 / 8, 1 / 8), abs=0.01)
+    assert not initial("q.lora_B.weight", 1).any()
+
+
+def test_the_head_in_chunks_has_the_values_and_gradients_of_the_whole():
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(10, 4, requires_grad=True), torch.randn(7, 4, requires_grad=True)
+    targets, calls = torch.randint(7, (10,)), []
+
+    def score(hidden, targets):
+        calls.append(len(targets))
+        return head.pick(hidden @ weight.T, targets)
+
+    chunked = head.in_chunks(score, hidden, targets, vocabulary=2**23)
+    assert calls == [4, 4, 2]
+    whole = score(hidden, targets)
+    torch.testing.assert_close(chunked, whole)
+    torch.testing.assert_close(*(torch.autograd.grad(result.sum(), (hidden, weight)) for result in (chunked, whole)))
