@@ -1,0 +1,83 @@
+"""The modules of a transformer layer. They are named one by one, as Megatron's presets take Apex's where they can."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.moe.experts import SequentialMLP
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+from torch import Tensor
+
+from finetune_worker.model.attention import attend
+from finetune_worker.strategies.megatron.families import Architecture
+
+
+@dataclass
+class Packing(PackedSeqParams):
+    """Megatron's own fields keep the lengths on the device, where each layer would have to wait to read them."""
+
+    lengths: tuple[int, ...] = ()
+
+
+class PackedAttention(torch.nn.Module):
+    """Without Transformer Engine, Megatron has no attention for packed sequences."""
+
+    def __init__(self, config: TransformerConfig, **_options: Any) -> None:
+        super().__init__()
+        self._scale, self._dropout = config.softmax_scale, config.attention_dropout
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, _mask: None, packed_seq_params: Packing, **_options: Any
+    ) -> Tensor:
+        """Takes [tokens, 1, heads, size] and gives [tokens, 1, heads * size]."""
+        query, key, value = (states.permute(1, 2, 0, 3) for states in (query, key, value))
+        output = attend(query, key, value, packed_seq_params.lengths, self._scale, self._dropout * self.training)
+        return output.reshape(output.shape[1], 1, -1)
+
+
+class Norm(torch.nn.RMSNorm):
+    """Megatron's wrapper of this class refuses sequence parallelism."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__(hidden_size, eps, dtype=config.params_dtype)
+
+
+def stage_layers(config: TransformerConfig, architecture: Architecture) -> TransformerBlockSubmodules:
+    first = get_transformer_layer_offset(config)
+    layers = [_layer(architecture, first + index) for index in range(get_num_layers_to_build(config))]
+    return TransformerBlockSubmodules(layer_specs=layers, layer_norm=Norm)
+
+
+def _layer(architecture: Architecture, number: int) -> ModuleSpec:
+    head_norm = Norm if architecture.query_key_norm else None
+    attention = SelfAttentionSubmodules(
+        linear_qkv=ColumnParallelLinear,
+        core_attention=PackedAttention,
+        linear_proj=RowParallelLinear,
+        q_layernorm=head_norm,
+        k_layernorm=head_norm,
+    )
+    projections = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+    if architecture.is_sparse(number):
+        experts = ModuleSpec(SequentialMLP, submodules=projections)
+        feed_forward = ModuleSpec(MoELayer, submodules=MoESubmodules(experts=experts))
+    else:
+        feed_forward = ModuleSpec(MLP, submodules=projections)
+    modules = TransformerLayerSubmodules(
+        input_layernorm=Norm,
+        self_attention=ModuleSpec(SelfAttention, params={"attn_mask_type": AttnMaskType.causal}, submodules=attention),
+        self_attn_bda=get_bias_dropout_add,
+        pre_mlp_layernorm=Norm,
+        mlp=feed_forward,
+        mlp_bda=get_bias_dropout_add,
+    )
+    return ModuleSpec(TransformerLayer, submodules=modules)

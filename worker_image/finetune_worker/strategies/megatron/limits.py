@@ -1,0 +1,91 @@
+"""Refuses what this engine cannot run exactly, before anything is built."""
+
+from typing import Any
+
+import torch.distributed as dist
+from transformers.activations import ACT2FN
+
+from finetune_api.how import Parallelism
+from finetune_worker.errors import InvalidStrategy
+from finetune_worker.seam import Setup
+from finetune_worker.strategies.megatron.families import Architecture
+
+# The frequencies of the others depend on a sequence's length.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def check(setup: Setup, architecture: Architecture) -> None:
+    config, degrees = setup.blueprint.config, setup.spec.strategy.parallelism
+    if feature := _missing_feature(config, setup.longest_sequence):
+        raise InvalidStrategy(f"strategy.type megatron cannot run {feature}. Choose another engine, such as fsdp.")
+    _check_ranks(degrees, setup)
+    _check_tensor(degrees.tensor, config, architecture)
+    _check_expert(degrees.expert, architecture)
+    if degrees.pipeline > config.num_hidden_layers:
+        raise InvalidStrategy(
+            f"strategy.parallelism.pipeline is {degrees.pipeline}, but the model has only "
+            f"{config.num_hidden_layers} layers. Use at most that many stages."
+        )
+
+
+def _missing_feature(config: Any, longest_sequence: int) -> str | None:
+    window = getattr(config, "sliding_window", None)
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
+    if window and window < longest_sequence and "sliding_attention" in layer_types:
+        return f"a sliding_window of {window} on sequences of up to {longest_sequence} tokens"
+    if (rope_type := config.rope_parameters["rope_type"]) not in _ROPE_TYPES:
+        return f"the rope_type {rope_type}, only {', '.join(_ROPE_TYPES)}"
+    if ACT2FN[config.hidden_act].state_dict():
+        return f"the hidden_act {config.hidden_act}, which has weights of its own"
+    return None
+
+
+def _check_ranks(degrees: Parallelism, setup: Setup) -> None:
+    if not degrees.divides(setup.group.size):
+        raise InvalidStrategy(
+            f"strategy.parallelism needs a number of ranks that is a multiple of tensor * pipeline "
+            f"({degrees.tensor * degrees.pipeline}) and of expert * pipeline ({degrees.expert * degrees.pipeline}), "
+            f"but there are {setup.group.size}. Change the degrees or the workers."
+        )
+    if degrees.pipeline > 1 and setup.group.device.type == "cuda" and dist.get_backend() == "gloo":
+        raise InvalidStrategy(
+            "strategy.parallelism.pipeline needs a GPU for each rank: ranks that share one use gloo, which cannot "
+            "send CUDA tensors from stage to stage. Lower workers.processesPerNode, or set the degree to 1."
+        )
+
+
+def _check_tensor(degree: int, config: Any, architecture: Architecture) -> None:
+    def obstacle(degree: int) -> str | None:
+        heads, groups = config.num_attention_heads, config.num_key_value_heads
+        if heads % degree:
+            return f"{heads} attention heads"
+        # With more ranks than key-value heads, several ranks share each one's rows.
+        if groups % degree and (degree % groups or 2 * groups * head_size(config) % degree):
+            return f"{groups} key-value heads"
+        if config.intermediate_size % degree and not all(map(architecture.is_sparse, range(config.num_hidden_layers))):
+            return f"intermediate_size of {config.intermediate_size}"
+        return None
+
+    if found := obstacle(degree):
+        fitting = [str(other) for other in range(1, config.num_attention_heads + 1) if not obstacle(other)]
+        raise InvalidStrategy(
+            f"strategy.parallelism.tensor is {degree}, which does not divide the model's {found}. "
+            f"Use one of {', '.join(fitting)}."
+        )
+
+
+def _check_expert(degree: int, architecture: Architecture) -> None:
+    if architecture.experts is None:
+        if degree > 1:
+            raise InvalidStrategy(
+                f"strategy.parallelism.expert is {degree}, but the model has no experts. Set it to 1."
+            )
+    elif architecture.experts.count % degree:
+        raise InvalidStrategy(
+            f"strategy.parallelism.expert is {degree}, which does not divide the model's "
+            f"{architecture.experts.count} experts. Use a degree that does."
+        )

@@ -1,0 +1,69 @@
+"""A transformers configuration and a job's settings, in Megatron's terms."""
+
+from typing import Any
+
+from megatron.core.transformer import TransformerConfig
+from transformers.activations import ACT2FN
+
+from finetune_worker.seam import Setup
+from finetune_worker.strategies.megatron.families import Architecture, Experts
+from finetune_worker.strategies.megatron.limits import head_size
+
+
+def transformer_config(setup: Setup, architecture: Architecture, rotary_scale: float) -> TransformerConfig:
+    """`rotary_scale` is the factor by which the rotary embedding lengthens both queries and keys."""
+    config, degrees = setup.blueprint.config, setup.spec.strategy.parallelism
+    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    return TransformerConfig(
+        num_layers=config.num_hidden_layers,
+        hidden_size=config.hidden_size,
+        ffn_hidden_size=config.intermediate_size,
+        num_attention_heads=config.num_attention_heads,
+        num_query_groups=config.num_key_value_heads,
+        kv_channels=head_size(config),
+        softmax_scale=rotary_scale**2 * head_size(config) ** -0.5,
+        normalization="RMSNorm",
+        layernorm_epsilon=config.rms_norm_eps,
+        qk_layernorm=architecture.query_key_norm,
+        gated_linear_unit=True,
+        activation_func=ACT2FN[config.hidden_act],
+        # Megatron has one switch for all biases. Those that the model lacks are taken out afterwards.
+        add_bias_linear=True,
+        hidden_dropout=0.0,
+        attention_dropout=config.attention_dropout or 0.0,
+        params_dtype=setup.dtype,
+        pipeline_dtype=setup.dtype,
+        perform_initialization=False,
+        tensor_model_parallel_size=degrees.tensor,
+        sequence_parallel=degrees.tensor > 1,
+        pipeline_model_parallel_size=degrees.pipeline,
+        pipeline_model_parallel_layout=_stages(config.num_hidden_layers, degrees.pipeline),
+        expert_model_parallel_size=degrees.expert,
+        expert_tensor_parallel_size=1,
+        variable_seq_lengths=True,
+        # The other dispatchers do not allow variable lengths, even in a model with no experts.
+        moe_token_dispatcher_type="alltoall",
+        # Makes Megatron add up the losses of passes and ranks, where it would average them.
+        calculate_per_token_loss=True,
+        **(_routing(architecture.experts) if architecture.experts else {}),
+        **(recompute if setup.checkpoints_activations else {}),
+    )
+
+
+def _stages(layers: int, count: int) -> list[list[str]]:
+    """Spare layers go to the early stages, since the last one also computes the logits."""
+    stages = [["decoder"] * (layers // count + (stage < layers % count)) for stage in range(count)]
+    stages[0].insert(0, "embedding")
+    stages[-1].append("loss")
+    return stages
+
+
+def _routing(experts: Experts) -> dict[str, Any]:
+    return {
+        "num_moe_experts": experts.count,
+        "moe_ffn_hidden_size": experts.width,
+        "moe_router_topk": experts.per_token,
+        "moe_router_pre_softmax": not experts.normalised,
+        "moe_router_load_balancing_type": "none",
+        "moe_router_dtype": "fp32",
+    }

@@ -1,0 +1,75 @@
+"""A rank's part of the model."""
+
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from torch import Tensor
+from torch.nn.functional import linear, pad
+
+from finetune_worker.data.batches import MicroBatch
+from finetune_worker.model import head
+from finetune_worker.seam import Setup
+from finetune_worker.strategies.megatron.families import Architecture
+from finetune_worker.strategies.megatron.layers import Packing, stage_layers
+from finetune_worker.strategies.megatron.settings import transformer_config
+
+
+class Stage(GPTModel):
+    """GPTModel with transformers' rotary frequencies, and logits at the supervised places only."""
+
+    def __init__(self, setup: Setup, architecture: Architecture, skeleton: Any) -> None:
+        source, rotary = skeleton.config, skeleton.model.rotary_emb
+        config = transformer_config(setup, architecture, rotary.attention_scaling)
+        super().__init__(
+            config,
+            stage_layers(config, architecture),
+            vocab_size=source.vocab_size + -source.vocab_size % config.tensor_model_parallel_size,
+            max_sequence_length=setup.longest_sequence,
+            pre_process=parallel_state.is_pipeline_first_stage(),
+            post_process=parallel_state.is_pipeline_last_stage(),
+            share_embeddings_and_output_weights=source.tie_word_embeddings,
+            position_embedding_type="none",
+        )
+        self.register_buffer("_frequencies", rotary.inv_freq.float().repeat(2), persistent=False)
+        self._padding_id = skeleton.get_input_embeddings().padding_idx
+        share = self.vocab_size // self.tp_group.size()
+        # How many of this rank's rows of the vocabulary are tokens. The rest make the ranks' shares equal.
+        self.own_tokens = max(0, min(share, source.vocab_size - share * self.tp_group.rank()))
+        self.to(setup.group.device)
+
+    def forward(self, batch: MicroBatch) -> Tensor:
+        """The targets' log-probabilities on the last stage, and the hidden states on the others."""
+        # Tensor ranks divide the tokens equally between layers. The spare ones form a sequence that nothing reads.
+        spare = -len(batch.ids) % self.tp_group.size()
+        ids, positions = pad(batch.ids, (0, spare)), pad(batch.positions, (0, spare))
+        hidden = self.decoder(
+            self._embed(ids) if self.pre_process else None,
+            attention_mask=None,
+            rotary_pos_emb=torch.outer(positions.float(), self._frequencies)[:, None, None],
+            packed_seq_params=Packing(lengths=(*batch.lengths, spare) if spare else batch.lengths),
+        )
+        if not self.post_process:
+            return hidden
+        hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
+        share = self.vocab_size // self.tp_group.size()
+        return head.in_chunks(self._score, hidden[batch.predictors, 0], batch.targets, share)
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        hidden = self.embedding(ids[None], position_ids=None)
+        if not hidden.requires_grad:
+            # Megatron's checkpointing never goes back through a layer whose input needs no gradient, adapter or not.
+            return hidden.requires_grad_(self.config.recompute_granularity is not None)
+        if self._padding_id is None:
+            return hidden
+        # transformers does not train the padding token's embedding, though it often ends every turn.
+        is_padding = ids.chunk(self.tp_group.size())[self.tp_group.rank()] == self._padding_id
+        return torch.where(is_padding[:, None, None], hidden.detach(), hidden)
+
+    def _score(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        tied = self.share_embeddings_and_output_weights
+        logits = linear(hidden, self.shared_embedding_or_output_weight() if tied else self.output_layer.weight)
+        if self.own_tokens < logits.shape[1]:
+            logits[:, self.own_tokens :] = -torch.inf
+        return -tensor_parallel.vocab_parallel_cross_entropy(logits, targets)

@@ -1,0 +1,95 @@
+"""Builds a rank's stage, and drives it through Megatron's pipeline schedule."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from finetune_worker import heartbeat
+from finetune_worker.boxes import Box
+from finetune_worker.data.batches import MicroBatch
+from finetune_worker.seam import LossFunction, Setup, Strategy
+from finetune_worker.strategies.megatron import adapters, families, layout, limits, runtime
+from finetune_worker.strategies.megatron.optimizer import Optimizer
+from finetune_worker.strategies.megatron.placement import Spread
+from finetune_worker.strategies.megatron.stage import Stage
+
+
+class Megatron(Strategy):
+    packs = True
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        blueprint = setup.blueprint
+        architecture = families.architecture_of(blueprint.config)
+        limits.check(setup, architecture)
+        runtime.start(setup.group, setup.spec.strategy.parallelism)
+        self.data_rank = parallel_state.get_data_parallel_rank()
+        self.data_size = parallel_state.get_data_parallel_world_size()
+
+        skeleton = blueprint.skeleton(setup.dtype, checkpoint_activations=False)
+        stage = Stage(setup, architecture, skeleton)
+        placements = layout.place(stage, blueprint.pretrained.pieces)
+        if setup.spec.lora:
+            placements |= adapters.attach(stage, placements, skeleton, setup.spec.lora)
+        for weight in stage.parameters():
+            if weight.requires_grad:
+                _prepare_for_buffers(weight, placements[weight].spread)
+            else:
+                for box in placements[weight].boxes(weight.zero_().view(-1)):
+                    blueprint.fill(box)
+
+        buffers = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+        self._model = DistributedDataParallel(stage.config, buffers, stage)
+        self._optimizer = Optimizer(self._model, placements, setup)
+
+    def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
+        def forward(remaining: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+            heartbeat.beat()
+            batch = next(remaining)
+
+            def loss_and_report(log_probs: Tensor) -> tuple[Tensor, int, Tensor]:
+                loss = loss_of(log_probs, batch)
+                # The count of tokens is for Megatron to divide by, which the loss has already done.
+                return loss, 0, loss.detach()
+
+            return model(batch), loss_and_report
+
+        runtime.seed_step(self.setup.group.rank)
+        losses = get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=iter(batches),
+            model=self._model,
+            num_microbatches=len(batches),
+            # Unused, as the stages tell each other the shape of each pass.
+            seq_length=1,
+            micro_batch_size=1,
+        )
+        finalize_model_grads([self._model])
+        # Only the last stage has losses, and all its tensor ranks have the same.
+        if losses and parallel_state.get_tensor_model_parallel_rank() == 0:
+            return torch.stack(losses).sum()
+        return torch.zeros((), device=self.setup.group.device)
+
+    def update(self, learning_rate: float, loss_scale: float) -> float:
+        return self._optimizer.update(learning_rate, loss_scale)
+
+    def state(self) -> list[Box]:
+        return self._optimizer.state()
+
+    def restored(self, updates: int) -> None:
+        self._optimizer.restored(updates)
+
+
+def _prepare_for_buffers(weight: Any, spread: Spread) -> None:
+    # Each tensor rank sees only some tokens or heads, so a copy's gradient is to be summed over those ranks.
+    weight.sequence_parallel = spread is Spread.COPIED
+    # False sums it over the ranks with the same experts. Megatron sets that only where experts are divided, but
+    # tensor ranks that each hold them all need it too.
+    weight.allreduce = spread is not Spread.BY_EXPERT
+    # Frees the storage before the buffer that replaces it is made.
+    weight.data = weight.new_zeros(()).expand(weight.shape)
