@@ -1,0 +1,100 @@
+"""Runs a step through DeepSpeed's engine, and shows its flat partitions as boxes."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from finetune_worker import heartbeat
+from finetune_worker.boxes import KINDS, Box, flat_range, state_name
+from finetune_worker.data.batches import MicroBatch
+from finetune_worker.model.blueprint import tensor_name
+from finetune_worker.model.probe import choose_path
+from finetune_worker.model.scorer import Scorer
+from finetune_worker.optim.adamw import decays
+from finetune_worker.seam import LossFunction, Setup, Strategy
+from finetune_worker.strategies.deepspeed.config import config_for
+from finetune_worker.strategies.deepspeed.library import Engine, join
+from finetune_worker.strategies.deepspeed.stages import Partitioned, Replicated
+
+
+class DeepSpeed(Strategy):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        join(setup.group.device)
+        model = setup.blueprint.skeleton(setup.dtype, setup.checkpoints_activations)
+        for weight in model.parameters():
+            weight.data = weight.data.to(setup.dtype)
+        config = config_for(setup, model)
+        self._stage = Partitioned() if setup.spec.strategy.deepspeed.stage == 3 else Replicated()
+        self._stage.materialise(model, setup, config)
+
+        trainable = {tensor_name(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
+        scorer = Scorer(model)
+        self._adamw = _adamw(trainable, setup)
+        with heartbeat.while_data_moves("loading the model"):
+            self._engine = Engine(scorer, self._adamw, config)
+        self._zero = self._engine.optimizer
+        fragments = {name: self._stage.fragment(self._zero, weight) for name, weight in trainable.items()}
+        self._fragments = {name: fragment for name, fragment in fragments.items() if fragment}
+        # torch would make these at the first update, which is too late to load a checkpoint into them.
+        for partition in self._stage.partitions(self._zero):
+            self._adamw.state[partition] = {
+                "step": torch.zeros((), device=partition.device),
+                "exp_avg": torch.zeros_like(partition),
+                "exp_avg_sq": torch.zeros_like(partition),
+            }
+        # Straight into the master weights. DeepSpeed copies them from the model's, which may have only 16 bits.
+        for box in self._boxes("weight"):
+            setup.blueprint.fill(box)
+        self._stage.publish(self._zero)
+
+        choose_path(scorer, setup, self._engine)
+        self.packs = scorer.packs
+
+    def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
+        losses = []
+        for batch in batches:
+            loss = loss_of(self._engine(batch), batch)
+            # DeepSpeed averages over the ranks, and the sum is wanted.
+            self._engine.backward(loss * self.data_size, scale_wrt_gas=False)
+            losses.append(loss.detach())
+            heartbeat.beat()
+        return torch.stack(losses).sum()
+
+    def update(self, learning_rate: float, loss_scale: float) -> float:
+        for group in self._adamw.param_groups:
+            group["lr"] = learning_rate
+        # For the update alone: in a backward pass DeepSpeed would apply the scale a second time.
+        self._zero.loss_scaler.cur_scale = loss_scale
+        self._engine.step()
+        self._zero.loss_scaler.cur_scale = 1.0
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
+
+    def state(self) -> list[Box]:
+        return [Box(state_name(kind, box.name), box.offsets, box.view) for kind in KINDS for box in self._boxes(kind)]
+
+    def restored(self, updates: int) -> None:
+        for state in self._adamw.state.values():
+            state["step"].fill_(updates)
+        self._stage.publish(self._zero)
+
+    def _boxes(self, kind: str) -> Iterator[Box]:
+        for name, fragment in self._fragments.items():
+            flat = fragment.partition if kind == "weight" else self._adamw.state[fragment.partition][kind]
+            shape = self.setup.blueprint.trainable[name]
+            yield from flat_range(name, shape, fragment.start, flat.detach()[fragment.place])
+
+
+def _adamw(trainable: Mapping[str, Tensor], setup: Setup) -> torch.optim.AdamW:
+    training, shapes = setup.spec.training, setup.blueprint.trainable
+    groups = [
+        {
+            "params": [weight for name, weight in trainable.items() if decays(shapes[name]) == decayed],
+            "weight_decay": training.weight_decay if decayed else 0.0,
+        }
+        for decayed in (True, False)
+    ]
+    adam = training.adam
+    return torch.optim.AdamW(groups, betas=(adam.beta1, adam.beta2), eps=adam.epsilon, fused=True)
