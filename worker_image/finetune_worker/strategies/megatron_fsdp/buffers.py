@@ -1,0 +1,41 @@
+"""Finds this rank's part of a weight, and of its gradient, in Megatron-FSDP's flat buffers."""
+
+from typing import Any
+
+from torch import Tensor
+
+from finetune_worker.boxes import Box, flat_range
+
+
+class Buffers:
+    def __init__(self, engine: Any) -> None:
+        self._all = engine.param_and_grad_buffer
+        self._sharded = engine.data_parallel_sharding_strategy != "no_shard"
+
+    def bucket_of(self, weight: Tensor) -> int:
+        return self._all.param_to_param_group[weight]
+
+    def in_a_unit(self, weight: Tensor) -> bool:
+        return self._group_of(weight).fsdp_unit_id is not None
+
+    def values(self, name: str, weight: Tensor) -> list[Box]:
+        """The fp32 master of a trainable weight, or the only copy of a frozen one."""
+        group = self._group_of(weight)
+        buffer = group.main_weight_buffer or group.model_weight_buffer
+        return (
+            self._boxes(name, weight, buffer)
+            if buffer
+            else list(flat_range(name, weight.shape, 0, weight.detach().view(-1)))
+        )
+
+    def gradients(self, name: str, weight: Tensor) -> list[Box]:
+        """Cut up as `values` is."""
+        return self._boxes(name, weight, self._group_of(weight).main_grad_buffer)
+
+    def _group_of(self, weight: Tensor) -> Any:
+        return self._all.parameter_groups[self.bucket_of(weight)]
+
+    def _boxes(self, name: str, weight: Tensor, buffer: Any) -> list[Box]:
+        item = buffer.param_idx[weight]
+        start = buffer._get_item_slice_in_shard(item)[0] if self._sharded else 0
+        return list(flat_range(name, weight.shape, start, buffer.get_item(item, only_shard=self._sharded)))

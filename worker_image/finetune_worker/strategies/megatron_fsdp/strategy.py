@@ -1,0 +1,80 @@
+"""Runs the passes through Megatron-FSDP, and AdamW on the shards in its buffers."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from finetune_worker import cuda_on_cpu, heartbeat
+from finetune_worker.boxes import Box
+from finetune_worker.data.batches import MicroBatch
+from finetune_worker.model.blueprint import tensor_name
+from finetune_worker.model.probe import choose_path
+from finetune_worker.model.scorer import Scorer
+from finetune_worker.optim.adamw import AdamW
+from finetune_worker.seam import LossFunction, Setup, Strategy
+from finetune_worker.strategies.megatron_fsdp.buffers import Buffers
+from finetune_worker.strategies.megatron_fsdp.sharding import shard
+
+
+class MegatronFsdp(Strategy):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        cuda_on_cpu.redirect()
+        blueprint = setup.blueprint
+        model = blueprint.skeleton(setup.dtype, setup.checkpoints_activations)
+        weights = {tensor_name(name): weight for name, weight in model.named_parameters()}
+        scorer = Scorer(model)
+        with heartbeat.while_data_moves("loading the model"):
+            self._engine = shard(scorer, setup)
+        buffers = Buffers(self._engine)
+        self._outside_units = [weight for weight in weights.values() if not buffers.in_a_unit(weight)]
+        self._trained_buckets = sorted({buffers.bucket_of(weights[name]) for name in blueprint.trainable})
+
+        values = [box for name, weight in weights.items() for box in buffers.values(name, weight)]
+        for box in values:
+            blueprint.fill(box)
+        self._publish()
+        choose_path(scorer, setup, self._score)
+        self.packs = scorer.packs
+
+        masters = [box for box in values if box.name in blueprint.trainable]
+        self._gradients = [box.view for name in blueprint.trainable for box in buffers.gradients(name, weights[name])]
+        shard_group = None if setup.spec.strategy.fsdp.sharding == "none" else self._engine.dist_index.fsdp_group
+        self._optimizer = AdamW(masters, blueprint.trainable, setup.spec.training, setup.group.device, shard_group)
+
+    def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
+        losses = []
+        for number, batch in enumerate(batches, start=1):
+            # Replicas must meet exactly once a step, since they add up their gradients in place.
+            self._engine.is_last_microbatch = number == len(batches)
+            loss = loss_of(self._score(batch), batch)
+            loss.backward()
+            losses.append(loss.detach())
+            heartbeat.beat()
+        self._engine.synchronize_gradient_reduce()
+        return torch.stack(losses).sum()
+
+    def update(self, learning_rate: float, loss_scale: float) -> float:
+        norm = self._optimizer.update(self._gradients, learning_rate, loss_scale)
+        self._engine.zero_grad_buffer()
+        self._publish()
+        return norm
+
+    def state(self) -> list[Box]:
+        return self._optimizer.state()
+
+    def restored(self, updates: int) -> None:
+        self._optimizer.restored(updates)
+        self._publish()
+
+    def _score(self, batch: MicroBatch) -> Tensor:
+        # The engine gathers these when their own module is called, but LoRA reads some without calling it.
+        self._engine.all_gather_and_wait_parameters_ready(self._outside_units, prefetch=False)
+        return self._engine(batch)
+
+    def _publish(self) -> None:
+        """Makes the next pass gather the master weights' present values. Frozen weights stay as they are."""
+        for bucket in self._trained_buckets:
+            self._engine.all_gather_pipeline.release_bucket(bucket, bwd=False)
+        self._engine.install_optimized_model_weights()
