@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest
 CRD := crds/finetunejob.yaml
 CHART_CRD := charts/finetune-operator/templates/crd.yaml
 
-.PHONY: install run test test-all test-fast test-gpu lint format generate
+.PHONY: install run test test-all test-fast test-gpu lint format generate bench-memory
 
 install: $(VENV)/installed
 
@@ -31,6 +31,9 @@ test-gpu: install
 	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; \
 	then $(PYTEST) -m gpu --cuda $(ARGS); \
 	else echo "There is no GPU that torch can use, so no GPU test has run."; fi
+
+bench-memory: install
+	$(BIN)/python -m benchmarks.memory $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

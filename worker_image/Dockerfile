@@ -5,7 +5,7 @@
 ARG BASE=python:3.11-slim
 
 FROM ${BASE}
-# Triton compiles a small C launcher at run time, and DeepSpeed its C++ operations.
+# Triton compiles a small C launcher at run time.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*
@@ -20,7 +20,7 @@ COPY crds crds
 COPY operator operator
 COPY worker_image worker_image
 # The wheel's extras to install, separated by commas.
-ARG EXTRAS=worker
+ARG EXTRAS=worker,deepspeed,megatron
 RUN DS_BUILD_OPS=0 /opt/venv/bin/pip install --no-cache-dir -c constraints.txt ".[${EXTRAS}]"
 
 # The NVIDIA container toolkit reads the NVIDIA_ pair. GKE mounts the driver at /usr/local/nvidia instead.

@@ -27,7 +27,7 @@ async def _operate(settings: Settings) -> None:
         controller = Controller(kube, session, settings.worker_image)
         try:
             await kopf.operator(
-                registry=handlers.registry(controller),
+                registry=handlers.registry(controller, kube),
                 settings=handlers.settings(),
                 # Given, because kopf would look up the user's name, which a container's uid may not have.
                 identity="finetune-operator",  # type: ignore[arg-type]

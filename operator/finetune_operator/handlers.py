@@ -5,16 +5,30 @@ from typing import Any
 import kopf
 
 from finetune_api import GROUP, PLURAL, VERSION
+from finetune_operator.backends.kube import Kube
 from finetune_operator.controller import Controller
 from finetune_operator.manifests import JOB_NAME_LABEL
 
 
-def registry(controller: Controller) -> kopf.OperatorRegistry:
+def registry(controller: Controller, kube: Kube) -> kopf.OperatorRegistry:
     handlers = kopf.OperatorRegistry()
 
     @kopf.on.login(registry=handlers)
-    async def login(**arguments: Any) -> kopf.ConnectionInfo | None:
-        return await kopf.login_via_async_client(**arguments)
+    async def login(**_: Any) -> kopf.ConnectionInfo:
+        # kopf's own logins choose a cluster by other rules, and might watch one while the passes act on another.
+        configuration = kube.configuration
+        header = await configuration.get_api_key_with_prefix("BearerToken", alias="authorization")
+        scheme, _space, token = (header or "").strip().rpartition(" ")
+        return kopf.ConnectionInfo(
+            server=configuration.host,
+            ca_path=configuration.ssl_ca_cert,
+            insecure=not configuration.verify_ssl,
+            scheme=scheme or None,
+            token=token or None,
+            certificate_path=configuration.cert_file,
+            private_key_path=configuration.key_file,
+            proxy_url=configuration.proxy,
+        )
 
     @kopf.on.event(GROUP, VERSION, PLURAL, registry=handlers)
     async def job_changed(meta: kopf.Meta, **_: Any) -> None:

@@ -10,6 +10,9 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+import torch
+
 from finetune_api.messages import Assignment, Outcome, RunReport
 from finetune_api.spec import Spec
 from finetune_operator.manifests.merge import merge
@@ -18,6 +21,8 @@ from finetune_worker.agent.ranks import Ranks
 from finetune_worker.launch import Launch, Site
 
 NAME = "trial"
+# For tests that are worth running on a single GPU too.
+TWO = min(2, torch.cuda.device_count() or 2)
 
 
 def read_metrics(text):
@@ -33,6 +38,12 @@ class Ended:
 def send(number, rank=0):
     """An interruption: a signal to one rank."""
     return lambda pids: os.kill(pids[rank], number)
+
+
+def _require_gpus(ranks):
+    """Where the tests see GPUs at all, as under --cuda. NCCL needs one for each rank."""
+    if 0 < (gpus := torch.cuda.device_count()) < ranks:
+        pytest.skip(f"needs {ranks} GPUs, and there are {gpus}")
 
 
 class Trial:
@@ -62,11 +73,9 @@ class Trial:
         """
         self._attempt += 1
         given = {"order": "run", "job_name": NAME, "job_uid": self._uid, "attempt": self._attempt, "nodes": nodes}
-        return asyncio.run(
-            self._run(
-                self.spec(**merge(edits, {"workers": {"nodes": nodes}})), given | (assignment or {}), when, interrupt
-            )
-        )
+        spec = self.spec(**merge(edits, {"workers": {"nodes": nodes}}))
+        _require_gpus(nodes * spec.workers.processes)
+        return asyncio.run(self._run(spec, given | (assignment or {}), when, interrupt, on_report))
 
     def finish(self, nodes=1, **edits):
         ended = self.attempt(nodes, **edits)
@@ -100,7 +109,7 @@ class Trial:
     def curve(self):
         return [(line["loss"], line.get("gradNorm")) for line in self.metrics]
 
-    async def _run(self, spec, given, when, interrupt):
+    async def _run(self, spec, given, when, interrupt, on_report):
         listener = listen_on("127.0.0.1")
         leader = f"127.0.0.1:{listener.getsockname()[1]}"
         site = Site(self.storage, self.storage, single_host=True)
@@ -111,16 +120,17 @@ class Trial:
         ]
         reports = [RunReport()]
 
-        def on_report(report):
+        def follow(report):
             nonlocal interrupt
             reports.append(report)
+            on_report(report)
             if interrupt and (
                 when(report) if callable(when) else report.stage == "Training" and report.progress.step >= when
             ):
                 interrupt(ranks.pids)
                 interrupt = None
 
-        ranks = Ranks(launches, listener, on_report)
+        ranks = Ranks(launches, listener, follow)
         # Rank 0 blocks when its pipe is full, so it cannot run more than a few steps past an interruption.
         fcntl.fcntl(ranks._ranks[0].messages, fcntl.F_SETPIPE_SZ, 4096)
         return Ended(await ranks.run(), reports[-1])

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 from tests.support.cases import first_of_kind, in_matrix
 from tests.support.models import EXPERTS
 from tests.support.reference import assert_parity, plain_curve, plain_run
+from tests.support.trial import TWO
 
 pytestmark = pytest.mark.gpu
 
@@ -53,7 +54,7 @@ def test_every_fsdp_sharding_over_several_passes(make_trial, sharding, lora):
     ],
 )
 def test_each_schedule(make_trial, engine, training):
-    assert_trains_as_the_plain_loop(make_trial(data=IN_ORDER, training=training, strategy={"type": engine}), 2)
+    assert_trains_as_the_plain_loop(make_trial(data=IN_ORDER, training=training, strategy={"type": engine}), TWO)
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp"])
@@ -66,7 +67,7 @@ def test_more_ranks_than_rows_and_than_the_adapter_has_rows(make_trial, engine):
 @pytest.mark.parametrize("tokens", [in_matrix(1, id="1"), first_of_kind(150, id="150"), in_matrix(9999, id="9999")])
 def test_any_micro_batch_size(make_trial, engine, tokens):
     trial = make_trial(data=IN_ORDER, training=TRAINING, strategy={"type": engine, "microBatchTokens": tokens})
-    assert_trains_as_the_plain_loop(trial, 2)
+    assert_trains_as_the_plain_loop(trial, TWO)
 
 
 @pytest.mark.parametrize("lora", [first_of_kind(LORA, id="lora"), in_matrix(None, id="full")])
@@ -80,7 +81,7 @@ def test_any_micro_batch_size(make_trial, engine, tokens):
 )
 def test_memory_settings(make_trial, strategy, lora):
     strategy = {**strategy, "microBatchTokens": 150}
-    assert_trains_as_the_plain_loop(make_trial(data=IN_ORDER, training=TRAINING, lora=lora, strategy=strategy), 2)
+    assert_trains_as_the_plain_loop(make_trial(data=IN_ORDER, training=TRAINING, lora=lora, strategy=strategy), TWO)
 
 
 @pytest.mark.parametrize("lora", [first_of_kind(None, id="full"), in_matrix(LORA, id="lora")])
@@ -88,7 +89,7 @@ def test_memory_settings(make_trial, strategy, lora):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_stays_within_a_percent(make_trial, precision, engine, lora):
     trial = make_trial(data=IN_ORDER, training=TRAINING, lora=lora, strategy={"type": engine, "precision": precision})
-    trial.finish(2)
+    trial.finish(TWO)
     assert_parity(trial.curve, plain_curve(trial.spec()), loss=0.01, norm=0.05)
     assert trial.curve[0][0] != pytest.approx(plain_curve(trial.spec())[0][0], rel=1e-7)
 
@@ -120,7 +121,7 @@ FAMILIES = [
 def test_other_families_train_and_export_exactly(make_trial, tiny_model, family, config, fallback, engine, lora):
     base = tiny_model(family, **config)
     trial = make_trial(base, data=IN_ORDER, lora=lora, strategy={"type": engine})
-    assert_trains_as_the_plain_loop(trial, 2)
+    assert_trains_as_the_plain_loop(trial, TWO)
 
     assert fallback in trial.log if fallback else "because" not in trial.log
     exported = AutoModelForCausalLM.from_pretrained(base if lora else trial.folder / "model")

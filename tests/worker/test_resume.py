@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests.support.cases import first_of_kind, in_matrix
 from tests.support.reference import assert_parity, plain_curve
-from tests.support.trial import Trial, send
+from tests.support.trial import TWO, Trial, send
 
 pytestmark = pytest.mark.gpu
 
@@ -42,6 +42,7 @@ def assert_same_run(pytestconfig):
     [
         first_of_kind("ddp", 3, LORA, id="ddp-3-lora"),
         first_of_kind("fsdp", 2, None, id="fsdp-2-full"),
+        in_matrix("fsdp", 1, LORA, id="fsdp-1-lora"),
         in_matrix("ddp", 1, None, id="ddp-1-full"),
         in_matrix("fsdp", 3, LORA, id="fsdp-3-lora"),
     ],
@@ -66,9 +67,9 @@ def test_stopped_and_then_killed_it_equals_the_undisturbed_run(make_trial, asser
 
 def test_the_models_own_dropout_resumes_too(make_trial, tiny_model, assert_same_run):
     undisturbed, trial = (make_trial(tiny_model(attention_dropout=0.3)) for _ in range(2))
-    undisturbed.finish(2)
-    trial.run_until(3, 2)
-    trial.finish(2)
+    undisturbed.finish(TWO)
+    trial.run_until(3, TWO)
+    trial.finish(TWO)
     assert_same_run(trial, undisturbed)
 
 
@@ -102,9 +103,10 @@ def flip_a_bit(path, place):
     path.write_bytes(data)
 
 
+LAST_SHARD = f"rank-{TWO - 1:05}.safetensors"
 DAMAGE = [
-    first_of_kind("rank-00001.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-1]), id="truncated"),
-    first_of_kind("rank-00001.safetensors", lambda path: flip_a_bit(path, 0.9), id="flipped-value"),
+    first_of_kind(LAST_SHARD, lambda path: path.write_bytes(path.read_bytes()[:-1]), id="truncated"),
+    first_of_kind(LAST_SHARD, lambda path: flip_a_bit(path, 0.9), id="flipped-value"),
     in_matrix("rank-00000.safetensors", lambda path: flip_a_bit(path, 0.001), id="flipped-header"),
     in_matrix("rank-00000.safetensors", lambda path: path.unlink(), id="missing"),
     first_of_kind("manifest.json", lambda path: flip_a_bit(path, 0.5), id="flipped-manifest"),
@@ -117,8 +119,8 @@ DAMAGE = [
 def stopped_at_4(make_trial):
     """And the same run undisturbed."""
     trial, undisturbed = (make_trial(strategy={"type": "fsdp"}) for _ in range(2))
-    trial.run_until(4, 2)
-    undisturbed.finish(2)
+    trial.run_until(4, TWO)
+    undisturbed.finish(TWO)
     return trial, undisturbed
 
 
@@ -131,7 +133,7 @@ def stopped(stopped_at_4, tmp_path):
 @pytest.mark.parametrize(("file", "damage"), DAMAGE)
 def test_a_damaged_checkpoint_is_skipped_with_a_warning(stopped, stopped_at_4, assert_same_run, file, damage):
     damage(stopped.checkpoints[-1] / file)
-    report = stopped.finish(2).report
+    report = stopped.finish(TWO).report
     assert report.resumption.step == 3
     assert f"step-00000004-1 is damaged: {file}" in report.warning
     assert report.warning in stopped.log
@@ -142,7 +144,7 @@ def test_with_no_checkpoint_whole_it_fails_instead_of_starting_again(stopped):
     checkpoints, metrics = stopped.checkpoints, stopped.metrics
     for checkpoint in checkpoints:
         flip_a_bit(checkpoint / "rank-00000.safetensors", 0.9)
-    outcome = stopped.attempt(2).outcome
+    outcome = stopped.attempt(TWO).outcome
     assert (outcome.kind, outcome.reason) == ("Invalid", "CheckpointsDamaged")
     assert (stopped.checkpoints, stopped.metrics) == (checkpoints, metrics)
 
@@ -152,7 +154,7 @@ def test_with_no_checkpoint_whole_it_fails_instead_of_starting_again(stopped):
 
 def test_only_the_newest_checkpoints_are_kept_and_unfinished_ones_are_swept(stopped):
     (stopped.folder / "checkpoints/step-00000005-1").mkdir()
-    stopped.finish(2, checkpoint={"everySteps": 1, "keep": 3})
+    stopped.finish(TWO, checkpoint={"everySteps": 1, "keep": 3})
     assert [path.name for path in stopped.checkpoints] == [f"step-0000000{step}-2" for step in (6, 7, 8)]
 
 
@@ -162,13 +164,13 @@ def test_a_checkpoint_is_safetensors_and_json(stopped):
     stored = {key: tensor for path in checkpoint.glob("*.safetensors") for key, tensor in load_file(path).items()}
     assert {path.suffix for path in checkpoint.iterdir()} == {".json", ".jsonl", ".safetensors"}
     assert len(stored) == sum(len(tensor["boxes"]) for tensor in manifest["tensors"].values())
-    assert stored["exp_avg/model.norm.weight@16"].shape == (16,)
+    assert stored["exp_avg/model.norm.weight@0"].shape == (32 // TWO,)
     assert manifest["runId"] == json.loads((stopped.folder / "run.json").read_text())["runId"]
 
 
 def test_it_saves_by_the_clock(make_trial):
     trial = make_trial(training={"maxSteps": 10**6}, checkpoint={"everySeconds": 1})
-    ended = trial.attempt(2, lambda report: report.checkpoint, send(signal.SIGKILL))
+    ended = trial.attempt(TWO, lambda report: report.checkpoint, send(signal.SIGKILL))
     saved = trial.metrics[ended.report.checkpoint.step - 1]
     assert saved["time"] - ended.report.resumption.time > 0.9
 

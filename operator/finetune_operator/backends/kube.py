@@ -20,6 +20,7 @@ class ApiError(Exception):
 class Kube:
     def __init__(self, api: Any) -> None:
         self._api = api
+        self.configuration = api.configuration
 
     @classmethod
     async def connect(cls) -> "Kube":
