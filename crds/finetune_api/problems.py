@@ -25,6 +25,8 @@ def _problem(details: ErrorDetails, root: type[BaseModel]) -> str:
             return f"unknown field; did you mean {close[0]}?" if close else f"unknown field; known: {', '.join(known)}"
         case "missing":
             return "required field is missing"
+        case "string_pattern_mismatch":
+            return f"a Kubernetes name has only a-z, 0-9, and - or . between them, unlike {details['input']!r:.80}"
         case "value_error":
             return details["msg"].removeprefix("Value error, ")
         case "model_type" | "dict_type":

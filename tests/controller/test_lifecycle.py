@@ -96,6 +96,12 @@ def test_a_terminated_agent_is_a_preemption_and_one_that_crashes_a_failure():
         assert (world.counts, world.status.attempt, len(world.workers)) == (counts, 2, 2)
 
 
+def test_an_agent_that_is_terminated_before_it_can_report_is_replaced_for_free():
+    world = World(nodes=1)
+    world.change(0, state="exited", exit_code=143)
+    assert (world.counts, list(world.workers)) == (FREE, ["job-abcdef-0-2"])
+
+
 def test_the_first_crash_restarts_at_once_in_the_same_pods_and_later_ones_back_off_until_the_job_fails():
     world = World.training(failurePolicy={"maxFailures": 2})
     names = world.names

@@ -100,6 +100,16 @@ def test_a_job_that_has_trained_goes_on_without_its_source_but_not_without_its_f
     assert "is gone" in trial.attempt(assignment=known).outcome.message
 
 
+def test_tokenised_data_that_was_cut_short_is_made_again(make_trial):
+    trial = make_trial()
+    known = {"run_id": trial.run_until(2).report.run_id}
+    (tokens,) = (trial.folder / "data").glob("*.arrow")
+    whole = tokens.read_bytes()
+    tokens.write_bytes(whole[:100])
+    assert trial.finish(assignment=known).report.resumption.step == 2
+    assert tokens.read_bytes() == whole
+
+
 def test_a_writer_that_has_been_superseded_stops_and_commits_nothing(make_trial):
     trial = make_trial(training=ENDLESS, checkpoint={"everySteps": 1, "keep": 1})
     seen = {}

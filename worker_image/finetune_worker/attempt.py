@@ -46,7 +46,8 @@ class Attempt:
             self._announce_result(opened)
             return True
 
-        loop = self._build(opened)
+        with heartbeat.while_data_moves("loading the model"):
+            loop = self._build(opened)
         position = self._resume(loop, opened)
         # Until here SIGTERM has killed the rank at once, as there was nothing to save.
         signal.signal(signal.SIGTERM, lambda *_: loop.stop_requested.set())
@@ -68,7 +69,6 @@ class Attempt:
         engine, dtype = auto.engine(spec.strategy), auto.dtype(spec.strategy, group.device)
         self.announce(strategy=engine, data=run.data.counts)
         log.info("Loading the model for %s on %d %s ranks, in %s.", engine, group.size, group.device.type, dtype)
-        heartbeat.begin("loading the model")
         blueprint = Blueprint(spec, locate(spec.model, self.launch.site.inputs, run.identity.model_commit))
         if run.data.largest_id >= (vocabulary := blueprint.config.get_text_config().vocab_size):
             raise InvalidModel(

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from finetune_api.job import FineTuneJob
 from finetune_api.messages import Assignment, Report
-from finetune_api.status import Cause, Status
+from finetune_api.status import Status
 from finetune_operator.backends.agents import Agents
 from finetune_operator.lifecycle.decision import Action, Assign, Create, Delete, Event
 from finetune_operator.lifecycle.seen import Seen, Worker
@@ -106,7 +106,7 @@ class LocalBackend:
                 "INPUTS": self._folders.inputs,
                 "ADDRESS": _LOOPBACK,
                 "SOCKET_FD": listener.fileno(),
-                "SINGLE_HOST": True,
+                "PARENT_PID": os.getpid(),
             }
             process = await asyncio.create_subprocess_exec(
                 # -P: a file in the user's working directory must not shadow a library.
@@ -142,6 +142,4 @@ def _worker(name: str, node: _Node) -> Worker:
     if code is None:
         return Worker(name, "running", _LOOPBACK, node.told)
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-    # An agent that is still starting has no handler for it yet.
-    terminated = Cause(kind="Preemption", reason="Preempted", message=f"Worker {name} {how}.")
-    return Worker(name, "exited", disruption=terminated if code == -signal.SIGTERM else None, exit_description=how)
+    return Worker(name, "exited", exit_code=128 - code if code < 0 else code, exit_description=how)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from signal import SIGTERM
 from typing import Literal
 
 from finetune_api.job import FineTuneJob
@@ -92,7 +93,8 @@ def departure(name: str, seen: Seen) -> Cause | None:
         return worker.disruption
     if not worker or worker.gone_at:
         return Cause(kind="Preemption", reason="Preempted", message=f"Worker {name} was deleted.")
-    if report and report.terminating:
+    # An agent that was still starting left no report.
+    if (report and report.terminating) or worker.exit_code == 128 + SIGTERM:
         return Cause(kind="Preemption", reason="Preempted", message=f"Worker {name} was told to terminate.")
     if worker.state == "exited":
         return Cause(kind="Failure", reason="WorkerExited", message=f"Worker {name} {worker.exit_description}.")

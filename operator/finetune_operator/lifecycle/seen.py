@@ -22,6 +22,8 @@ class Worker:
     disruption: Cause | None = None
     # What keeps it from running or from being reached.
     obstacle: Cause | None = None
+    # As a shell reports it.
+    exit_code: int | None = None
     # Completes "Worker NAME …".
     exit_description: str = "exited"
 

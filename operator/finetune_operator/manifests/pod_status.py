@@ -29,6 +29,7 @@ def worker_of(pod: Manifest) -> Worker:
         gone_at=datetime.fromisoformat(deleted_at) if deleted_at else None,
         disruption=_disruption(pod),
         obstacle=_obstacle(metadata["name"], status),
+        exit_code=_container_state(status).get("terminated", {}).get("exitCode"),
         exit_description=_exit_description(status),
     )
 

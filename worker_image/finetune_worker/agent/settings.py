@@ -20,4 +20,9 @@ class Settings(BaseSettings):
     port: int = AGENT_PORT
     # A socket that is already bound, to use instead of the port.
     socket_fd: int | None = None
-    single_host: bool = False
+    # Set by `finetune run`, whose agents all share its machine and must not outlive it.
+    parent_pid: int | None = None
+
+    @property
+    def single_host(self) -> bool:
+        return self.parent_pid is not None

@@ -1,6 +1,7 @@
 """The tokenised data in the run folder: an Arrow file that every rank maps, and a summary that is written last."""
 
 import itertools
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -23,11 +24,14 @@ class DataSummary(Document):
     longest_sequence: int
     largest_id: int
     turn_end_ids: list[int]
+    file_size: int
 
 
 def stored_summary(store: Store, key: str) -> DataSummary | None:
-    if store.exists(f"data/{key}.json") and store.exists(f"data/{key}.arrow"):
-        return DataSummary.model_validate_json(store.read(f"data/{key}.json"))
+    """None if the data has to be made, or made again because a copy of the folder left it incomplete."""
+    with suppress(FileNotFoundError, ValueError):
+        summary = DataSummary.model_validate_json(store.read(f"data/{key}.json"))
+        return summary if summary.file_size == store.size(f"data/{key}.arrow") else None
     return None
 
 
@@ -43,7 +47,11 @@ def write_dataset(store: Store, key: str, source: SourceRows, tokeniser: Tokenis
             longest = max(longest, *map(max, lengths))
             largest = max(largest, *(int(row.max()) for row in ids))
     summary = DataSummary(
-        counts=source.counts, longest_sequence=longest, largest_id=largest, turn_end_ids=sorted(tokeniser.turn_end_ids)
+        counts=source.counts,
+        longest_sequence=longest,
+        largest_id=largest,
+        turn_end_ids=sorted(tokeniser.turn_end_ids),
+        file_size=store.size(f"data/{key}.arrow"),
     )
     store.write(f"data/{key}.json", summary.to_json().encode())
     return summary

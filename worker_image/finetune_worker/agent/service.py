@@ -1,0 +1,66 @@
+"""Runs the agent as a process: its signals, its endpoint and its last words."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+
+from aiohttp import web
+
+from finetune_worker.agent.agent import Agent, listen_on
+from finetune_worker.agent.board import Board
+from finetune_worker.agent.ranks import warm_up
+from finetune_worker.agent.settings import Settings
+from finetune_worker.launch import die_with_parent, log_as, name_process
+
+# An evicted pod's status is gone within a second, so the operator gets a moment to read the last report.
+_LINGER_SECONDS = 2
+
+
+def _reap() -> None:
+    """A container's first process inherits every orphan in it."""
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+async def _serve(settings: Settings) -> int:
+    board = Board()
+    agent = Agent(settings, board)
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, agent.terminate)
+    if os.getpid() == 1:
+        loop.add_signal_handler(signal.SIGCHLD, _reap)
+    warm_up()
+
+    server = web.AppRunner(board.application(), access_log=None, shutdown_timeout=0.05)
+    await server.setup()
+    if settings.socket_fd is None:
+        listener = listen_on(settings.address, settings.port)
+    else:
+        listener = socket.socket(fileno=settings.socket_fd)
+    await web.SockSite(server, listener).start()
+
+    await agent.run()
+    with suppress(OSError):
+        settings.termination_file.write_text(board.report.to_json(), encoding="utf-8")
+    if board.report.terminating:
+        await board.until_read(_LINGER_SECONDS)
+    await server.cleanup()
+    return 128 + signal.SIGTERM if board.report.terminating else 0
+
+
+def main() -> None:
+    settings = Settings()
+    if settings.parent_pid:
+        die_with_parent()
+        if os.getppid() != settings.parent_pid:
+            sys.exit("The command that started this agent has already gone.")
+    name_process("agent")
+    # On one host, the command that started the agents tells the same story.
+    log_as("agent", logging.WARNING if settings.single_host else logging.INFO)
+    sys.exit(asyncio.run(_serve(settings)))
