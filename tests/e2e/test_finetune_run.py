@@ -58,7 +58,8 @@ def test_stopped_then_robbed_of_a_rank_and_of_an_agent_it_equals_the_undisturbed
 
 
 def test_killed_outright_it_leaves_no_process(command):
-    command.start("--set", "training.maxSteps=1000000").wait_for_step(1)
+    all_cores = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    command.start("--set", "training.maxSteps=1000000", env=all_cores).wait_for_step(1)
     processes = command.processes()
     assert {"agent", "rank-factory", "rank-0"} <= {process.name() for process in processes}
     # Forking is only safe from a single thread.

@@ -5,7 +5,7 @@ import ctypes
 import torch
 
 _M_MMAP_THRESHOLD = -3
-_LARGE_BYTES = 2**20
+_LARGE_BYTES = 2**17
 
 
 def return_freed_blocks(device: torch.device) -> None:
