@@ -45,18 +45,8 @@ def other_engine(name):
     return {**megatron(), "type": name}
 
 
-def skip_where_stages_share_a_gpu(ranks, strategy):
-    if strategy["parallelism"]["pipeline"] > 1 and 0 < torch.cuda.device_count() < ranks:
-        pytest.skip("A pipeline needs a GPU for each rank.")
-
-
-def finish(trial, ranks, strategy):
-    skip_where_stages_share_a_gpu(ranks, strategy)
-    trial.finish(ranks, strategy=strategy)
-
-
 def assert_trains_as_the_plain_loop(trial, ranks, strategy, **tolerances):
-    finish(trial, ranks, strategy)
+    trial.finish(ranks, strategy=strategy)
     assert_parity(trial.curve, plain_curve(trial.spec()), **tolerances)
 
 
@@ -110,9 +100,9 @@ def test_lora(trial_of, model, targets, ranks, strategy):
 @pytest.mark.parametrize("offload", ["none", in_matrix("optimizer", id="offload")])
 def test_a_stage_with_nothing_to_train(trial_of, offload):
     trial = trial_of(LLAMA, LORA | {"targets": ["layers.1.mlp.up_proj"]}, maxSteps=5)
-    finish(trial, 2, megatron(pipeline=2, offload=offload))
+    trial.finish(2, strategy=megatron(pipeline=2, offload=offload))
     whole = trial_of(LLAMA, LORA | {"targets": ["layers.1.mlp.up_proj"]}, maxSteps=5)
-    finish(whole, 1, other_engine("ddp"))
+    whole.finish(1, strategy=other_engine("ddp"))
     assert_parity(trial.curve, whole.curve)
 
 
@@ -128,6 +118,13 @@ def test_a_stage_with_nothing_to_train(trial_of, offload):
 )
 def test_model_settings(trial_of, model):
     assert_trains_as_the_plain_loop(trial_of(model), 2, megatron(tensor=2))
+
+
+@pytest.mark.matrix
+def test_a_vocabulary_so_large_that_logits_come_in_chunks(trial_of):
+    trial = trial_of(("llama", {"vocab_size": 2**19 + 1}), maxSteps=1, batchSize=6)
+    assert_trains_as_the_plain_loop(trial, 2, megatron(tensor=2, microBatchTokens=9999))
+    assert trial.metrics[0]["supervisedTokens"] * 2**18 > 2**25
 
 
 def test_the_padding_token_is_embedded_as_in_transformers(make_trial, tiny_model, tmp_path):
@@ -175,7 +172,7 @@ def test_half_precision_stays_within_a_percent(trial_of, model, lora, strategy):
 def test_master_weights_are_not_rounded_to_the_precision_of_the_passes(trial_of, tiny_model, offload):
     # The only step of a warm-up has a learning rate of zero.
     trial = trial_of(LLAMA, maxSteps=1)
-    finish(trial, 2, megatron(precision="bf16", offload=offload))
+    trial.finish(2, strategy=megatron(precision="bf16", offload=offload))
     exported, base = (load_file(folder / "model.safetensors") for folder in (trial.folder / "model", tiny_model()))
     torch.testing.assert_close(exported, base, rtol=0, atol=0)
 
@@ -185,7 +182,7 @@ def test_an_fp16_overflow_skips_the_update_on_every_stage(make_trial, tiny_model
     chat = {"messages": [{"role": "user", "content": "pod"}, {"role": "assistant", "content": "a"}]}
     training = {"maxSteps": 12, "batchSize": 1, "schedule": "constant", "weightDecay": 0.1}
     trial = make_trial(tiny_model(), write_rows(tmp_path / "row.jsonl", [chat]), data=IN_ORDER, training=training)
-    finish(trial, 2, megatron(pipeline=2, precision="fp16"))
+    trial.finish(2, strategy=megatron(pipeline=2, precision="fp16"))
 
     skipped = [loss for loss, norm in trial.curve if norm is None]
     applied = trial.curve[len(skipped) :]
@@ -209,10 +206,10 @@ def test_an_interrupted_run_equals_an_undisturbed_one(trial_of, model, lora, ran
     if torch.cuda.is_available():
         pytest.skip("CUDA's kernels do not add in a fixed order.")
     undisturbed, interrupted = trial_of(model, lora), trial_of(model, lora)
-    finish(undisturbed, ranks, strategy)
+    undisturbed.finish(ranks, strategy=strategy)
     ended = interrupted.attempt(ranks, 3, send(signal.SIGTERM, rank=ranks - 1), strategy=strategy)
     assert ended.outcome.kind == "Stopped"
-    finish(interrupted, ranks, strategy)
+    interrupted.finish(ranks, strategy=strategy)
     assert "Resuming from step" in interrupted.log
     assert interrupted.curve == undisturbed.curve
 
@@ -226,8 +223,8 @@ def test_an_interrupted_run_equals_an_undisturbed_one(trial_of, model, lora, ran
 )
 def test_dropout_acts_and_is_the_same_when_a_layer_is_computed_again(trial_of, model, lora, without):
     kept, recomputed = trial_of(model, lora, maxSteps=6), trial_of(model, lora, maxSteps=6)
-    finish(kept, 2, megatron(tensor=2))
-    finish(recomputed, 2, megatron(tensor=2, activationCheckpointing="full"))
+    kept.finish(2, strategy=megatron(tensor=2))
+    recomputed.finish(2, strategy=megatron(tensor=2, activationCheckpointing="full"))
     assert_parity(recomputed.curve, kept.curve)
     _, norm_without_dropout = plain_curve(trial_of(LLAMA, without, maxSteps=6).spec())[0]
     assert kept.curve[0][1] != pytest.approx(norm_without_dropout, rel=1e-3)
@@ -243,7 +240,6 @@ def test_dropout_acts_and_is_the_same_when_a_layer_is_computed_again(trial_of, m
     ],
 )
 def test_takes_over_from_fsdp_and_hands_over_to_ddp(trial_of, model, lora, ranks, strategy):
-    skip_where_stages_share_a_gpu(ranks, strategy)
     trial = trial_of(model, lora)
     trial.run_until(6, 3, strategy=other_engine("fsdp"))
     trial.run_until(13, ranks, strategy=strategy)
@@ -282,7 +278,6 @@ def test_takes_over_from_fsdp_and_hands_over_to_ddp(trial_of, model, lora, ranks
     ],
 )
 def test_refuses_by_name_what_it_cannot_run(trial_of, model, ranks, strategy, message):
-    skip_where_stages_share_a_gpu(ranks, strategy)
     outcome = trial_of(model).attempt(ranks, strategy=strategy).outcome
     assert (outcome.kind, outcome.reason) == ("Invalid", "InvalidStrategy")
     assert message in outcome.message
