@@ -821,9 +821,13 @@ spec:
                     format: date-time
                     type: string
                     description: The end of the present back-off.
-                  fruitlessAttempts:
+                  fruitlessPreemptions:
                     default: 0
-                    description: Attempts in a row that ended, free of charge, with no new checkpoint.
+                    description: Preemptions since the last new checkpoint or edit.
+                    type: integer
+                  waits:
+                    default: 0
+                    description: Tries since then that found storage, the Hub or a node unavailable.
                     type: integer
                   clock:
                     properties:

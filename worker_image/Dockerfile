@@ -23,10 +23,10 @@ COPY worker_image worker_image
 ARG EXTRAS=worker,deepspeed,megatron
 RUN DS_BUILD_OPS=0 /opt/venv/bin/pip install --no-cache-dir -c constraints.txt ".[${EXTRAS}]"
 
-# The NVIDIA container toolkit reads the NVIDIA_ pair. GKE mounts the driver at /usr/local/nvidia instead.
+# GKE mounts the driver at /usr/local/nvidia. NVIDIA_VISIBLE_DEVICES is left to the device plugin: set here, it would
+# give a pod that asked for no GPU all of its node's.
 ENV PATH=/opt/venv/bin:$PATH:/usr/local/nvidia/bin \
     LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64 \
-    NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     PYTHONUNBUFFERED=1
 # By number, or the kubelet cannot check runAsNonRoot.

@@ -107,8 +107,10 @@ class Lifecycle(Document):
     """What the job is recovering from."""
     retry_at: datetime | None = None
     """The end of the present back-off."""
-    fruitless_attempts: int = 0
-    """Attempts in a row that ended, free of charge, with no new checkpoint."""
+    fruitless_preemptions: int = 0
+    """Preemptions since the last new checkpoint or edit."""
+    waits: int = 0
+    """Tries since then that found storage, the Hub or a node unavailable."""
     clock: Clock | None = None
     """What goodput is measured from."""
 

@@ -59,6 +59,7 @@ def test_set_reaches_into_lists_and_makes_blocks(load):
         ("model.name.x=1", "'org/model' has no field x"),
         ("lora=null", "spec.lora: has no value"),
         ("training.learningRate=.nan", "spec.training.learningRate: should be a finite number"),
+        ("training.seed=!!int a", "not valid YAML"),
         ("lora.targets=[q_proj", "not valid YAML"),
     ],
 )

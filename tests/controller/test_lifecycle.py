@@ -75,6 +75,7 @@ def test_an_unreachable_agent_is_not_a_lost_one():
     world.change(1, obstacle=Cause(kind="Waiting", reason="AgentUnreachable", message=""))
     world.decide(seconds_later=3600)
     assert (world.counts, world.orders) == (FREE, ["run", "run"])
+    assert (world.status.phase, world.status.reason) == ("Running", "AgentUnreachable")
 
 
 def test_a_terminating_pod_is_not_waited_for_past_its_grace():
@@ -120,13 +121,33 @@ def test_the_first_crash_restarts_at_once_in_the_same_pods_and_later_ones_back_o
     assert not set(world.workers) & set(names)
 
 
-def test_only_a_new_checkpoint_clears_the_consecutive_failures():
+def test_only_a_new_checkpoint_clears_the_consecutive_failures_whichever_attempt_saved_it():
     world = World.training()
+    world.train(0, 5, saved=3)
     world.end("Failed", "PeerLost")
     world.train(3, 4, saved=3)
     assert world.status.consecutive_failures == 1
-    world.train(3, 6, saved=6)
-    assert (world.status.consecutive_failures, world.status.failures) == (0, 1)
+    world.end("Failed", "PeerLost")
+    world.decide(seconds_later=2)
+    world.train(6, 7, saved=6)
+    assert (world.status.consecutive_failures, world.status.failures) == (0, 2)
+
+
+def test_an_eviction_for_the_pods_own_use_is_a_failure_though_the_signal_comes_first():
+    world = World.training()
+    world.report(1, terminating=True)
+    world.end("Stopped", "Stopped")
+    world.change(1, state="exited", disruption=Cause(kind="Failure", reason="Evicted", message="Its disk is full."))
+    assert (world.counts, world.status.message) == (ONE_FAILURE, "Its disk is full.")
+
+
+def test_a_pod_that_its_node_turns_away_is_tried_again_after_a_pause_and_for_free():
+    world = World(nodes=1)
+    for _ in range(10):
+        world.decide(seconds_later=30)
+        world.change(0, state="exited", disruption=Cause(kind="Waiting", reason="NodeRefused", message=""))
+        assert world.decision.actions == []
+    assert (world.status.phase, world.status.reason, world.counts) == ("Pending", "NodeRefused", FREE)
 
 
 def test_an_image_that_cannot_start_fails_the_job_instead_of_being_replaced_for_ever():
@@ -154,6 +175,10 @@ def test_storage_that_is_away_is_waited_for():
         world.decide(seconds_later=30)
         world.end("Waiting", "PeerLost")
     assert (world.status.phase, world.status.reason, world.counts) == ("Recovering", "WaitingReason", FREE)
+    world.decide(seconds_later=30)
+    world.remove(1)
+    world.end("PeerLost", None)
+    assert (world.status.reason, world.decision.wake_at) == ("Preempted", None)
 
 
 def test_invalid_input_fails_at_once_unless_it_was_corrected_meanwhile():
@@ -203,6 +228,7 @@ def test_suspension_saves_frees_the_pods_and_does_not_count_against_goodput():
     assert (world.status.reason, len(world.workers)) == ("Suspending", 2)
     world.end("Stopped", "Stopped")
     assert (world.status.phase, world.workers, true_conditions(world)) == ("Suspended", {}, set())
+    assert world.status.message == "Stopped before step 5 could be saved, so the job will go on from step 0."
     world.decide(seconds_later=1000)
     world.edit(suspend=False)
     world.decide(seconds_later=10)

@@ -74,3 +74,8 @@ def test_an_eviction_for_the_pods_own_use_is_a_failure_and_one_for_the_nodes_sak
     pressure = [{"type": "DisruptionTarget", "status": "True", "reason": "TerminationByKubelet"}]
     assert worker_of(observed({}, **evicted)).disruption.kind == "Failure"
     assert worker_of(observed({}, **evicted, conditions=pressure)).disruption.kind == "Preemption"
+
+
+def test_a_pod_that_the_kubelet_rejects_is_a_wait():
+    rejected = observed({}, phase="Failed", reason="OutOfcpu", message="Pod was rejected: Node didn't have enough")
+    assert worker_of(rejected).disruption.kind == "Waiting"

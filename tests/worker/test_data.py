@@ -68,6 +68,12 @@ def test_the_context_is_the_generation_prompt_even_where_history_is_written_othe
     assert read(ROW, template) == [SHOWN.replace("[", "Hmm. [")]
 
 
+def test_a_message_that_the_template_drops_is_noticed_before_a_turn_of_weight_zero_too(read):
+    template = CHAT_TEMPLATE.replace("for m in messages", "for m in messages if m.role != 'system'")
+    with pytest.raises(InvalidData, match=r"leaves out part of message 1 \(system\)"):
+        read(chat("Be brief.", "b", "c", "d", m0={"role": "system"}, m1={"weight": 0}), template)
+
+
 def test_the_templates_date_is_frozen(read):
     assert read(ROW, "{{ strftime_now('%Y-%m-%d') }}" + CHAT_TEMPLATE) == [f"2024-07-26{SHOWN}"]
 
@@ -113,6 +119,10 @@ def test_a_unicode_line_separator_is_part_of_its_text(read):
 
 BAD_ROWS = [
     (ROW[:-1], "not one JSON object"),
+    (ROW.replace('"four"', "9" * 5000), "beyond what JSON may hold"),
+    (ROW.replace("}", ', "x": ' + "[" * 10**5), "beyond what JSON may hold here"),
+    (chat("a", "b")[:-1] + ', "tools": [{"name": "look_up"}]}', "template leaves out part of the tools"),
+    (chat("a", "The weather.", m1={"tool_calls": [{"name": "weather"}]}), "leaves out part of message 2 (assistant)"),
     ('"text"', "not an object"),
     ('{"question": "a", "answer": "b"}', "columns are 'question', 'answer', but messages needs 'messages'"),
     ('{"prompt": "a", "completion": null}', "'completion' (null)"),

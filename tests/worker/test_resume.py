@@ -91,10 +91,15 @@ def test_the_rows_of_a_shuffled_step_do_not_depend_on_the_size(make_trial):
     assert_parity(three.curve, one.curve)
 
 
-def test_step_10_is_newer_than_step_9(make_trial):
+def test_steps_and_writers_9_and_10_sort_as_numbers(make_trial):
     trial = make_trial(training={"maxSteps": 12})
     trial.run_until(10)
-    assert trial.finish().report.resumption.step == 10
+    newest = trial.checkpoints[-1]
+    for writer in (9, 10):
+        shutil.copytree(newest, newest.with_name(f"step-00000010-{writer}"))
+    loaded = []
+    trial.finish(on_report=lambda report: loaded.extend([report.checkpoint.uri] if report.checkpoint else []))
+    assert loaded[0].endswith("step-00000010-10")
 
 
 def flip_a_bit(path, place):
@@ -137,6 +142,7 @@ def test_a_damaged_checkpoint_is_skipped_with_a_warning(stopped, stopped_at_4, a
     assert report.resumption.step == 3
     assert f"step-00000004-1 is damaged: {file}" in report.warning
     assert report.warning in stopped.log
+    assert [path.name for path in stopped.checkpoints] == ["step-00000003-1", "step-00000008-2"]
     assert_same_run(stopped, stopped_at_4[1])
 
 
@@ -156,6 +162,11 @@ def test_only_the_newest_checkpoints_are_kept_and_unfinished_ones_are_swept(stop
     (stopped.folder / "checkpoints/step-00000005-1").mkdir()
     stopped.finish(TWO, checkpoint={"everySteps": 1, "keep": 3})
     assert [path.name for path in stopped.checkpoints] == [f"step-0000000{step}-2" for step in (6, 7, 8)]
+
+
+def test_attempts_that_each_save_once_do_not_pile_checkpoints_up(stopped):
+    stopped.finish(TWO, checkpoint={"keep": 3})
+    assert [path.name for path in stopped.checkpoints] == ["step-00000003-1", "step-00000004-1", "step-00000008-2"]
 
 
 def test_a_checkpoint_is_safetensors_and_json(stopped):

@@ -1,8 +1,12 @@
 """Which run a folder belongs to, what an attempt may do to it, and what it holds in the end."""
 
+import errno
 import json
+import os
 import shutil
 import signal
+import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -98,6 +102,33 @@ def test_a_job_that_has_trained_goes_on_without_its_source_but_not_without_its_f
     assert trial.finish(assignment=known).report.resumption.step == 2
     shutil.rmtree(trial.folder)
     assert "is gone" in trial.attempt(assignment=known).outcome.message
+
+
+def test_a_run_that_begins_while_this_job_reads_its_data_is_not_taken_over(make_trial, finished, chat_file, tmp_path):
+    rows = tmp_path / "rows.jsonl"
+    os.mkfifo(rows)
+    trial = make_trial(finished.spec().model.path, rows, training={"seed": 1})
+
+    def overtake():
+        # Opening the pipe waits until the job is reading from it.
+        with rows.open("wb") as pipe:
+            shutil.copytree(finished.folder, trial.folder)
+            pipe.write(chat_file.read_bytes())
+
+    threading.Thread(target=overtake, daemon=True).start()
+    assert "training.seed is 42 there and 1 here" in trial.attempt().outcome.message
+    assert trial.metrics == finished.metrics
+
+
+def test_a_file_is_created_exclusively_on_storage_without_hard_links(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    monkeypatch.setattr(Path, "hardlink_to", refuse)
+    Store(tmp_path).create("file", b"first")
+    with pytest.raises(FileExistsError):
+        Store(tmp_path).create("file", b"second")
+    assert contents(tmp_path) == {tmp_path / "file": b"first"}
 
 
 def test_tokenised_data_that_was_cut_short_is_made_again(make_trial):
@@ -203,7 +234,7 @@ def test_a_model_that_cannot_train_is_explained(make_trial, tiny_model, tmp_path
 
 
 def test_an_unknown_lora_target_is_explained(make_trial):
-    message = make_trial(lora={"targets": ["q_proj", "query"]}).attempt().outcome.message
+    message = make_trial(lora={"targets": ["all-linear", "query"]}).attempt().outcome.message
     assert "no projection named query. It has down_proj, gate_proj, k_proj" in message
 
 

@@ -86,6 +86,10 @@ class Group:
             timeout=COLLECTIVE_TIMEOUT,
             master_listen_fd=listener.detach() if listener else None,
         )
+        # The groups that engines make for themselves take these defaults, and not the first group's timeout.
+        vars(dist.distributed_c10d).update(
+            default_pg_timeout=COLLECTIVE_TIMEOUT, default_pg_nccl_timeout=COLLECTIVE_TIMEOUT
+        )
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=COLLECTIVE_TIMEOUT)
         self.control = Channel()
 

@@ -39,7 +39,7 @@ class LeadRecorder(Recorder):
     ) -> None:
         self._store, self._run, self._announce = store, run, announce
         self._attempt, self._total_steps = attempt, total_steps
-        self._identified = store.exists(identity.FILE)
+        self._identified = run.is_recorded
         self._recent: deque[StepRecord] = deque(maxlen=_SPEED_WINDOW_STEPS)
         self._logged_at = -math.inf
         run.fence.check()

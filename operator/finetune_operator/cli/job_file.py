@@ -70,12 +70,12 @@ def _parse(text: bytes | str, source: str) -> list[Any]:
     yaml.Constructor = _JsonValues
     try:
         return list(yaml.load_all(text))
-    except YAMLError as error:
+    except (YAMLError, ValueError) as error:
         if isinstance(error, MarkedYAMLError) and error.problem_mark:
             raise JobFileError(
                 f"{source}, line {error.problem_mark.line + 1}: not valid YAML: {error.problem}."
             ) from None
-        raise JobFileError(f"{source}: not YAML in UTF-8: {str(error).splitlines()[0]}.") from None
+        raise JobFileError(f"{source}: not valid YAML in UTF-8: {str(error).splitlines()[0]}.") from None
 
 
 def _set(document: dict[str, Any], override: str) -> None:

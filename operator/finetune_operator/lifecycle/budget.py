@@ -20,14 +20,14 @@ def charge(job: FineTuneJob, status: Status, cause: Cause, now: datetime) -> lis
         case "Invalid":
             return _fail(status, cause)
         case "Waiting":
-            state.fruitless_attempts += 1
-            state.retry_at = now + _back_off(state.fruitless_attempts, _MAX_WAIT_SECONDS)
+            state.waits += 1
+            state.retry_at = now + _back_off(state.waits, _MAX_WAIT_SECONDS)
         case "Preemption":
             status.preemptions += 1
-            state.fruitless_attempts += 1
-            if (excess := state.fruitless_attempts - FRUITLESS_PREEMPTIONS) > 0:
+            state.fruitless_preemptions += 1
+            if (excess := state.fruitless_preemptions - FRUITLESS_PREEMPTIONS) > 0:
                 state.retry_at = now + _back_off(excess, _MAX_BACK_OFF_SECONDS)
-                cause = _no_progress(cause, state.fruitless_attempts)
+                cause = _no_progress(cause, state.fruitless_preemptions)
         case "Failure":
             status.failures += 1
             status.consecutive_failures += 1
@@ -41,7 +41,7 @@ def charge(job: FineTuneJob, status: Status, cause: Cause, now: datetime) -> lis
 
 def forgive(status: Status) -> None:
     """After a new checkpoint or an edit, earlier trouble says nothing about what comes next."""
-    status.consecutive_failures = status.lifecycle.fruitless_attempts = 0
+    status.consecutive_failures = status.lifecycle.fruitless_preemptions = status.lifecycle.waits = 0
     status.lifecycle.retry_at = None
 
 

@@ -41,8 +41,8 @@ def _note_edit(job: FineTuneJob, status: Status) -> None:
 
 def _supervise(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> list[Event]:
     if not status.lifecycle.group:
-        crash = roster.crash_while_idle(status, seen)
-        return budget.charge(job, status, crash, now) if crash else []
+        cause = roster.exit_while_idle(status, seen)
+        return budget.charge(job, status, cause, now) if cause else []
     if ending.has_succeeded(job, status, seen):
         status.phase, status.lifecycle.group, status.lifecycle.setback = "Succeeded", None, None
         return []

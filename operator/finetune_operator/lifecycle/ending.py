@@ -15,6 +15,8 @@ from finetune_operator.lifecycle.seen import Seen
 ORDER_DELAY = timedelta(seconds=100)
 # The first that applies is the attempt's cause. A preemption explains the crashes around it.
 _PRECEDENCE = ("Invalid", "Preemption", "Waiting", "Failure", "Requested")
+# Only a presumption: the kubelet signals a pod first, and says that it evicted it for its own use once it has exited.
+_TERMINATED = "Terminated"
 _CAUSE_KINDS: dict[str, Literal["Invalid", "Waiting", "Failure"]] = {
     "Invalid": "Invalid",
     "Waiting": "Waiting",
@@ -38,7 +40,8 @@ class _Member:
 
     @property
     def accounted_for(self) -> bool:
-        return self.gone or self.outcome is not None
+        presumed = self.departure is not None and self.departure.reason == _TERMINATED
+        return self.gone or (self.outcome is not None and not presumed)
 
     @property
     def broke_the_group(self) -> bool:
@@ -66,7 +69,8 @@ def wind_down(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> Ve
     assert group
     members = [_member(name, status.attempt, seen, now) for name in group.members]
     request = _request(job, group)
-    causes = [cause for cause in (group.cause, *(c for member in members for c in member.causes), request) if cause]
+    known = group.cause if group.cause and group.cause.reason != _TERMINATED else None
+    causes = [cause for cause in (known, *(c for member in members for c in member.causes), request) if cause]
     if (group.what, group.how) != (job.spec.what_digest, job.spec.how_digest):
         # The edit may well be the cure.
         causes = [cause for cause in causes if cause.kind != "Invalid"]
@@ -95,7 +99,7 @@ def departure(name: str, seen: Seen) -> Cause | None:
         return Cause(kind="Preemption", reason="Preempted", message=f"Worker {name} was deleted.")
     # An agent that was still starting left no report.
     if (report and report.terminating) or worker.exit_code == 128 + SIGTERM:
-        return Cause(kind="Preemption", reason="Preempted", message=f"Worker {name} was told to terminate.")
+        return Cause(kind="Preemption", reason=_TERMINATED, message=f"Worker {name} was told to terminate.")
     if worker.state == "exited":
         return Cause(kind="Failure", reason="WorkerExited", message=f"Worker {name} {worker.exit_description}.")
     return None

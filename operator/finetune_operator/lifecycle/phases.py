@@ -65,8 +65,7 @@ def _words(job: FineTuneJob, status: Status, seen: Seen) -> Words:
     if state.group:
         return _of_attempt(job, status, state.group, seen)
     if job.spec.suspend:
-        saved = f"Stopped after step {status.checkpoint.step}, which is saved" if status.checkpoint else "Stopped"
-        return "Suspended", "Suspended", f"{saved}."
+        return "Suspended", "Suspended", _where_it_stopped(status)
     if trouble := _obstacle(status, seen) or state.setback:
         return "Recovering" if state.setback and _has_run(status) else "Pending", trouble.reason, trouble.message
     if all(name in seen.workers and seen.workers[name].state == "running" for name in state.roster):
@@ -84,6 +83,8 @@ def _of_attempt(job: FineTuneJob, status: Status, group: Group, seen: Seen) -> W
             return "Recovering", group.cause.reason, group.cause.message
         phase: Phase = "Recovering" if _has_run(status) else "Starting"
         return phase, "Stopping", f"Attempt {status.attempt} is ending. Waiting to hear from each worker."
+    if obstacle := _obstacle(status, seen):
+        return status.phase, obstacle.reason, obstacle.message
     if report is None and status.phase == "Running" and group.resumed:
         # The operator has just started, and has yet to hear from the leader.
         return "Running", str(status.reason), str(status.message)
@@ -94,6 +95,13 @@ def _of_attempt(job: FineTuneJob, status: Status, group: Group, seen: Seen) -> W
     if setback:
         return "Recovering" if _has_run(status) else "Starting", setback.reason, setback.message
     return "Starting", "Loading", "Loading the data and the model."
+
+
+def _where_it_stopped(status: Status) -> str:
+    reached, saved = (point.step if point else 0 for point in (status.progress, status.checkpoint))
+    if reached > saved:
+        return f"Stopped before step {reached} could be saved, so the job will go on from step {saved}."
+    return f"Stopped after step {saved}, which is saved." if saved else "Stopped before the first step."
 
 
 def _has_run(status: Status) -> bool:

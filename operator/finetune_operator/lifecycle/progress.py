@@ -27,8 +27,7 @@ def absorb(job: FineTuneJob, status: Status, seen: Seen) -> list[Event]:
     if run.resumption and not group.resumed:
         group.resumed = True
         events = _enter_resumption(status, run.resumption, run.warning)
-    saved_by_this_attempt = run.checkpoint and run.resumption and run.checkpoint.step > run.resumption.step
-    if saved_by_this_attempt and run.checkpoint != status.checkpoint:
+    if run.checkpoint and run.checkpoint.step > (status.checkpoint.step if status.checkpoint else 0):
         budget.forgive(status)
     if run.stage != "Loading" and group.order == "run":
         status.lifecycle.setback = None

@@ -45,11 +45,11 @@ def vacate(job: FineTuneJob, status: Status, names: Iterable[str]) -> None:
         ]
 
 
-def crash_while_idle(status: Status, seen: Seen) -> Cause | None:
-    """Counted like any crash, or a broken image would be replaced for ever."""
+def exit_while_idle(status: Status, seen: Seen) -> Cause | None:
+    """Charged like the end of an attempt, or a broken image would be replaced for ever, and without a pause."""
     exited = [name for name in status.lifecycle.roster if name in seen.workers and seen.workers[name].state == "exited"]
     causes = (departure(name, seen) for name in exited)
-    return next((cause for cause in causes if cause and cause.kind == "Failure"), None)
+    return next((cause for cause in causes if cause and cause.kind != "Preemption"), None)
 
 
 def is_ready(name: str, seen: Seen) -> bool:

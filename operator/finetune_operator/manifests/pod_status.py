@@ -73,6 +73,9 @@ def _disruption(pod: Manifest) -> Cause | None:
     if status.get("reason") == "Evicted":
         message = f"Worker {name} was evicted for its own use of the node: {status.get('message', '').strip()}"
         return Cause(kind="Failure", reason="Evicted", message=message)
+    if status.get("phase") == "Failed" and status.get("message", "").startswith("Pod was rejected"):
+        message = f"Worker {name} was turned away by its node ({status.get('reason')}). {status['message']}"
+        return Cause(kind="Waiting", reason="NodeRefused", message=message)
     return None
 
 

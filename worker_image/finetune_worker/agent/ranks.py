@@ -55,7 +55,9 @@ class _Rank:
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
         hint = " If nobody killed it, the node or the container ran out of memory." * (code == -signal.SIGKILL)
         where = f" {self.activity}" if self.activity else ""
-        return Outcome(kind="Failed", reason="Crashed", message=f"Rank {self.number} {how}{where}.{hint}")
+        message = f"Rank {self.number} {how}{where}.{hint}"
+        # NCCL aborts a rank whose peer has gone. It still counts as a failure if no other rank has a better reason.
+        return Outcome(kind="PeerLost" if code == -signal.SIGABRT else "Failed", reason="Crashed", message=message)
 
 
 class Ranks:

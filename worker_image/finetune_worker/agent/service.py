@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import multiprocessing.forkserver
 import os
 import signal
 import socket
@@ -22,6 +23,8 @@ _LINGER_SECONDS = 2
 
 def _reap() -> None:
     """A container's first process inherits every orphan in it."""
+    # If it is the ranks' factory that has died, multiprocessing has to be the one to reap it.
+    multiprocessing.forkserver.ensure_running()
     with suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune_worker.data.rows import BadRow
-from finetune_worker.errors import InvalidData
+from finetune_worker.errors import InvalidData, first_line
 
 
 class TypedNumber(float):
@@ -40,6 +40,8 @@ def parse(line: str) -> dict[str, Any]:
         record = json.loads(line.removeprefix("\ufeff"), parse_float=TypedNumber, strict=False)
     except json.JSONDecodeError as error:
         raise BadRow(f"the line is not one JSON object ({error.msg}, column {error.colno})") from None
+    except (ValueError, RecursionError) as error:
+        raise BadRow(f"the line is beyond what JSON may hold here ({first_line(error):.80})") from None
     if not isinstance(record, dict):
         raise BadRow("the line is JSON, but not an object with named columns")
     if "\\ud" in line.lower() and not _is_unicode(json.dumps(record, ensure_ascii=False)):

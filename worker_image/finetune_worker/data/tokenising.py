@@ -1,5 +1,6 @@
 """Turns an example into tokens, supervising what the model would have to generate and nothing else."""
 
+import itertools
 import re
 from datetime import datetime
 from functools import cache
@@ -50,23 +51,25 @@ class Tokeniser:
         for number, message in enumerate(chat.messages, start=1):
             self._refuse_stop_tokens(message["content"], f"message {number}")
         sequences: list[tuple[list[int], list[bool]]] = []
-        for turn in _supervised_turns(chat):
-            context, target = self._split(*self._context_and_target(chat, turn))
+        for previous, turn in itertools.pairwise([-1, *_supervised_turns(chat)]):
+            context, target = self._split(*self._context_and_target(chat, turn, first_new=previous + 1))
             self.turn_end_ids.add(target[-1])
             # A template may rewrite earlier turns. Then this one needs a sequence of its own.
             shared = sequences.pop()[1] if sequences and _starts_with(context, sequences[-1][0]) else []
             sequences.append((context + target, shared + [False] * (len(context) - len(shared)) + [True] * len(target)))
         return [TokenSequence.of(ids, supervised) for ids, supervised in sequences]
 
-    def _context_and_target(self, chat: Chat, turn: int) -> tuple[str, str]:
+    def _context_and_target(self, chat: Chat, turn: int, first_new: int) -> tuple[str, str]:
         context = self._render(chat, turn, generation_prompt=True)
         whole = self._render(chat, turn + 1, generation_prompt=False)
         message = chat.messages[turn]
         added = whole[len(context) :] if whole.startswith(context) else self._added_despite_rewrite(chat, turn, whole)
-        first_new = max((index + 1 for index in range(turn) if chat.messages[index]["role"] == "assistant"), default=0)
         for index in range(first_new, turn):
-            _require_rendered(chat.messages[index], index, context)
-        _require_rendered(message, turn, added)
+            # Templates leave the reasoning of past turns out on purpose.
+            if (role := chat.messages[index]["role"]) != "assistant":
+                _require_rendered(_texts(chat.messages[index]), context, f"message {index + 1} ({role})")
+        _require_rendered([str(_function(tool).get("name", "")) for tool in chat.tools or ()], context, "the tools")
+        _require_rendered(_texts(message), added, f"message {turn + 1} (assistant)")
         return context, self._through_stop_token(added, message)
 
     def _added_despite_rewrite(self, chat: Chat, turn: int, whole: str) -> str:
@@ -145,17 +148,25 @@ def _supervised_turns(chat: Chat) -> list[int]:
     return turns
 
 
+def _function(tool: dict[str, Any]) -> dict[str, Any]:
+    return tool["function"] if isinstance(tool.get("function"), dict) else tool
+
+
 def _texts(message: Message) -> list[str]:
     """What must show in a rendered message."""
-    names = [call.get("function", call)["name"] for call in message.get("tool_calls", ())]
-    return [text for text in (str(message.get("reasoning_content", "")), message["content"], *names) if text.strip()]
+    texts = [*(str(message.get(key, "")) for key in ("reasoning_content", "thinking")), message["content"]]
+    texts += [_function(call)["name"] for call in message.get("tool_calls", ())]
+    return [text for text in texts if text.strip()]
 
 
-def _require_rendered(message: Message, index: int, rendered: str) -> None:
+def _require_rendered(texts: list[str], rendered: str, what: str) -> None:
     # Templates trim and re-wrap text, and some quote a tool's result as JSON, so only its letters are compared.
-    letters = _letters(rendered)
-    if not all(_letters(text) in letters for text in _texts(message)):
-        raise BadRow(f"the model's chat template leaves out part of message {index + 1} ({message['role']})")
+    left = _letters(rendered)
+    # Each is struck out once found, so that a tool's name in the content does not pass for its call.
+    for text in sorted(map(_letters, texts), key=len, reverse=True):
+        if text not in left:
+            raise BadRow(f"the model's chat template leaves out part of {what}")
+        left = left.replace(text, " ", 1) if text else left
 
 
 def _letters(text: str) -> str:

@@ -54,16 +54,14 @@ def _is_projection(name: str) -> bool:
 
 
 def _choose(targets: list[str], candidates: list[str]) -> set[str]:
-    if ALL_LINEAR in targets:
-        return set(candidates)
     fused = [name for name in candidates if _leaf(name) == _FUSED]
-    if fused and len(_FUSED_PARTS & set(targets)) == 1:
+    if fused and ALL_LINEAR not in targets and len(_FUSED_PARTS & set(targets)) == 1:
         raise InvalidModel(
             f"lora.targets needs both gate_proj and up_proj or neither: this model has them as {_FUSED}."
         )
     chosen = set()
     for target in targets:
-        matches = [name for name in candidates if f".{name}".endswith(f".{target}")]
+        matches = [name for name in candidates if target == ALL_LINEAR or f".{name}".endswith(f".{target}")]
         matches += fused if target in _FUSED_PARTS else []
         if not matches:
             known = ", ".join(sorted({_leaf(name) for name in candidates}))

@@ -50,13 +50,14 @@ class Checkpoints:
         self._pending: Future[None] | None = None
         self._share: list[int] = []
         self._stage: Stage | None = None
-        # Those that this attempt has loaded or written, oldest first. No other is known to be whole.
-        self._trusted: list[CheckpointName] = []
+        self._newest: CheckpointName | None = None
+        self._damaged: set[CheckpointName] = set()
         self._idle_since = time.monotonic()
 
     @property
     def newest(self) -> CheckpointName:
-        return self._trusted[-1]
+        assert self._newest, "nothing has been loaded or saved"
+        return self._newest
 
     def restore(self, state: list[Box], expected: bool) -> CheckpointReader | None:
         """Fills `state` from the newest checkpoint that is whole. None means that the run has none yet."""
@@ -74,9 +75,10 @@ class Checkpoints:
                 damage = str(error)
             if not (damage := next(filter(None, self._group.control.exchange(damage)), None)):
                 self._announce(checkpoint=name.saved_in(self._store), warning=self._warn_of(problems, name))
-                self._trusted.append(name)
+                self._newest = name
                 self._idle_since = time.monotonic()
                 return reader
+            self._damaged.add(name)
             problems.append(f"{name.folder} is damaged: {damage}")
         if problems or expected:
             raise CheckpointsDamaged(
@@ -131,14 +133,18 @@ class Checkpoints:
                 manifest.tensors[tensor].boxes.append(box)
         self._fence.check()
         self._store.write(name.manifest, manifest.encode())
-        self._trusted = [*self._trusted, name][-self._keep :]
+        self._newest = name
 
     def _prune(self) -> None:
+        kept = 0
         for name in list_checkpoints(self._store):
             # Ranks of this attempt may already be writing the next one.
-            in_progress = name.writer >= self._fence.writer and name > self.newest
-            surplus = len(self._trusted) == self._keep or not self._store.exists(name.manifest)
-            if surplus and not in_progress and name not in self._trusted:
+            if name.writer >= self._fence.writer and name > self.newest:
+                continue
+            usable = name <= self.newest and name not in self._damaged and self._store.exists(name.manifest)
+            if usable and kept < self._keep:
+                kept += 1
+            else:
                 self._fence.check()
                 # The manifest goes first, so that a kill leaves an incomplete folder and not a damaged checkpoint.
                 self._store.remove(name.manifest)

@@ -56,7 +56,9 @@ class Fence:
         )
 
     def _read(self, writer: int) -> Claim:
-        return Claim.model_validate_json(self._store.read(_file(writer)))
+        # Empty if its writer died while creating it, on storage without hard links.
+        text = self._store.read(_file(writer))
+        return Claim.model_validate_json(text) if text else Claim(job_uid=self._job_uid, attempt=0, time=0)
 
 
 def _file(writer: int) -> str:

@@ -40,11 +40,40 @@ class Result(Document):
 @dataclass(frozen=True)
 class OpenRun:
     identity: Identity
+    # Whether run.json has been written.
+    is_recorded: bool
     data: DataSummary
     fence: Fence
 
 
+@dataclass(frozen=True)
+class _Checked:
+    identity: Identity
+    is_recorded: bool
+    files: ModelFiles
+
+
 def open_run(launch: Launch, store: Store) -> OpenRun | Result:
+    def up_to_date(checked: _Checked) -> _Checked:
+        # Fingerprints take time, in which another job may finish its first step here.
+        return _check(launch, store) if not checked.is_recorded and store.exists(identity.FILE) else checked
+
+    checked = up_to_date(_check(launch, store))
+    if checked.is_recorded and store.exists(RESULT_FILE) and store.exists(MODEL_FOLDER):
+        return Result.model_validate_json(store.read(RESULT_FILE))
+    fence = Fence.claim(store, launch.assignment.job_uid, launch.assignment.attempt)
+    checked = up_to_date(checked)
+
+    store.remove(RESULT_FILE)
+    for folder in ("", "data"):
+        store.remove_drafts(folder)
+    key = checked.identity.data_key
+    data = stored_summary(store, key) or _tokenise(launch, store, checked.files, key)
+    return OpenRun(checked.identity, checked.is_recorded, data, fence)
+
+
+def _check(launch: Launch, store: Store) -> _Checked:
+    """Raises unless the folder is new or holds this run. Writes nothing."""
     assignment, spec = launch.assignment, launch.spec
     recorded = identity.read(store)
     if assignment.run_id and (not recorded or recorded.run_id != assignment.run_id):
@@ -59,15 +88,7 @@ def open_run(launch: Launch, store: Store) -> OpenRun | Result:
     current = _identify(launch, files, None if reads_source else recorded)
     if recorded:
         _require_same_files(store, recorded, current, spec)
-        if store.exists(RESULT_FILE) and store.exists(MODEL_FOLDER):
-            return Result.model_validate_json(store.read(RESULT_FILE))
-
-    fence = Fence.claim(store, assignment.job_uid, assignment.attempt)
-    store.remove(RESULT_FILE)
-    for folder in ("", "data"):
-        store.remove_drafts(folder)
-    run = recorded or current
-    return OpenRun(run, stored_summary(store, run.data_key) or _tokenise(launch, store, files, run.data_key), fence)
+    return _Checked(recorded or current, recorded is not None, files)
 
 
 def _identify(launch: Launch, files: ModelFiles, known_data: Identity | None) -> Identity:

@@ -1,5 +1,6 @@
 """The few operations that a run folder needs from its storage."""
 
+import errno
 import os
 import shutil
 import uuid
@@ -21,7 +22,8 @@ class Store:
         return str(self._root / name)
 
     def local_path(self, name: str) -> Path:
-        return self._root / name
+        with self._faults(name) as path:
+            return path
 
     def exists(self, name: str) -> bool:
         with self._faults(name) as path:
@@ -69,7 +71,7 @@ class Store:
                     file.flush()
                     os.fsync(file.fileno())
                 if exclusive:
-                    path.hardlink_to(draft)
+                    _publish_exclusively(draft, path)
                 else:
                     draft.replace(path)
             finally:
@@ -92,10 +94,18 @@ class Store:
             if name.startswith(".") and name.endswith(".draft"):
                 self.remove(str(Path(folder, name)))
 
+    def _look_again(self, path: Path) -> None:
+        """NFS remembers for up to a minute that a name was missing, unless the folders above it are opened."""
+        for folder in reversed(path.parents[: len(path.parts) - len(self._root.parts) + 1]):
+            with suppress(FileNotFoundError, PermissionError):
+                os.close(os.open(folder, os.O_RDONLY))
+
     @contextmanager
     def _faults(self, name: str) -> Iterator[Path]:
         path = self._root / name
         try:
+            if not path.exists():
+                self._look_again(path)
             yield path
         except (FileNotFoundError, FileExistsError):
             raise
@@ -103,3 +113,14 @@ class Store:
             raise StorageUnavailable(
                 f"{path} cannot be used: {error.strerror or error}. The job goes on when the storage works again."
             ) from None
+
+
+def _publish_exclusively(draft: Path, path: Path) -> None:
+    try:
+        path.hardlink_to(draft)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        # SMB and bucket mounts have no hard links. There the file is empty for a moment.
+        path.touch(exist_ok=False)
+        draft.replace(path)
