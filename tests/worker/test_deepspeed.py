@@ -1,6 +1,7 @@
 """Every ZeRO stage trains as a plain transformers loop does, and shares its checkpoints with the other engines."""
 
 import signal
+import weakref
 
 import pytest
 import torch
@@ -61,6 +62,23 @@ def test_each_stage(make_trial, tiny_model, stage, nodes, config, lora):
 )
 def test_experts(make_trial, tiny_model, strategy, lora):
     assert_trains_as_the_plain_loop(make_trial, tiny_model("qwen3_moe", **EXPERTS, **UNTIED), strategy, 2, lora)
+
+
+def test_a_view_of_a_released_weight_does_not_keep_it_in_memory():
+    from finetune_worker.strategies.deepspeed import saved_weights
+
+    values = torch.arange(24.0).view(2, 3, 4)
+    experts, hidden = torch.nn.Parameter(values.clone()), torch.ones(4, requires_grad=True)
+    experts.ds_id = 0
+    gathered = weakref.ref(experts.untyped_storage())
+    with saved_weights.by_reference():
+        output = (hidden @ experts[1].T).sum()
+
+    experts.data = torch.empty(0)
+    assert gathered() is None
+    experts.data = values.clone()
+    output.backward()
+    assert torch.equal(hidden.grad, values[1].sum(0))
 
 
 @pytest.mark.parametrize("stage", stages())
@@ -155,7 +173,7 @@ def test_an_interrupted_run_equals_an_undisturbed_one(make_trial, tiny_model, st
     model = tiny_model(attention_dropout=0.1)
     undisturbed, trial = (make_trial(model, training={"maxSteps": 12}, lora=lora, strategy=strategy) for _ in range(2))
     undisturbed.finish(3)
-    assert trial.attempt(3, at_step=2, interrupt=send(signal.SIGTERM)).outcome.kind == "Stopped"
+    assert trial.attempt(3, 2, send(signal.SIGTERM)).outcome.kind == "Stopped"
     trial.finish(3)
     assert trial.curve == undisturbed.curve
 

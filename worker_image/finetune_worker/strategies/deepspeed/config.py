@@ -17,6 +17,8 @@ def config_for(setup: Setup, model: Any) -> dict[str, Any]:
         # Only for DeepSpeed's own counters. The loop decides how many passes make a step.
         "train_micro_batch_size_per_gpu": 1,
         "managed_gradient_accumulation": False,
+        # Stage 3 cannot sum.
+        "gradient_allreduce_op": "mean" if setup.spec.strategy.deepspeed.stage == 3 else "sum",
         "gradient_clipping": setup.spec.training.max_grad_norm,
         # Without the check, ZeRO-1 and 2 apply a bf16 gradient that is not finite.
         "bf16": {"enabled": setup.dtype == torch.bfloat16, "check_grad_overflow": True},

@@ -1,16 +1,18 @@
 """Where each ZeRO stage keeps the weights. Stages 1 and 2 replicate them, and stage 3 partitions them."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from finetune_worker import heartbeat
+from finetune_worker import heartbeat, host_memory
 from finetune_worker.boxes import Box, flat_range
 from finetune_worker.model.blueprint import allocate, layers_of, tensor_name
 from finetune_worker.seam import Setup
+from finetune_worker.strategies.deepspeed import saved_weights
 from finetune_worker.strategies.deepspeed.library import deepspeed, set_z3_leaf_modules
 
 
@@ -40,6 +42,9 @@ class Stage(ABC):
     def publish(self, zero: Any) -> None:
         """Makes the passes use the master weights' present values."""
 
+    def forward_pass(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
 
 class Replicated(Stage):
     def materialise(self, model: Any, setup: Setup, config: dict[str, Any]) -> None:
@@ -66,6 +71,7 @@ class Replicated(Stage):
 
 class Partitioned(Stage):
     def materialise(self, model: Any, setup: Setup, config: dict[str, Any]) -> None:
+        host_memory.return_freed_blocks(setup.group.device)
         # zero.Init's own conversion wants the whole model in memory, and broadcasts it.
         init = deepspeed.zero.Init(module=torch.nn.Module(), config_dict_or_path=config, dtype=setup.dtype)
         for name, weight in model.named_parameters():
@@ -94,6 +100,9 @@ class Partitioned(Stage):
         zero.empty_partition_cache()
         for index in range(len(self.partitions(zero))):
             zero._reassign_or_swap_out_partitioned_parameters(index)
+
+    def forward_pass(self) -> AbstractContextManager[None]:
+        return saved_weights.by_reference()
 
 
 def _held_range(weight: Any) -> tuple[int, int]:

@@ -56,9 +56,9 @@ class DeepSpeed(Strategy):
     def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
         losses = []
         for batch in batches:
-            loss = loss_of(self._engine(batch), batch)
-            # DeepSpeed averages over the ranks, and the sum is wanted.
-            self._engine.backward(loss * self.data_size, scale_wrt_gas=False)
+            with self._stage.forward_pass():
+                loss = loss_of(self._engine(batch), batch)
+            self._engine.backward(loss, scale_wrt_gas=False)
             losses.append(loss.detach())
             heartbeat.beat()
         return torch.stack(losses).sum()
@@ -66,8 +66,10 @@ class DeepSpeed(Strategy):
     def update(self, learning_rate: float, loss_scale: float) -> float:
         for group in self._adamw.param_groups:
             group["lr"] = learning_rate
+        # A mean is undone here. Multiplying the loss instead would make fp16 overflow sooner on more ranks.
+        averaged_over = self.data_size if self._engine.gradient_average else 1
         # For the update alone: in a backward pass DeepSpeed would apply the scale a second time.
-        self._zero.loss_scaler.cur_scale = loss_scale
+        self._zero.loss_scaler.cur_scale = loss_scale / averaged_over
         self._engine.step()
         self._zero.loss_scaler.cur_scale = 1.0
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
