@@ -148,7 +148,7 @@ def test_an_interrupted_run_equals_an_undisturbed_one(make_trial, tiny_model, st
     model = tiny_model(attention_dropout=0.1)
     undisturbed, trial = (make_trial(model, training={"maxSteps": 12}, lora=lora, strategy=strategy) for _ in range(2))
     undisturbed.finish(3)
-    assert trial.attempt(3, at_step=2, interrupt=send(signal.SIGTERM)).outcome.kind == "Stopped"
+    assert trial.attempt(3, 2, send(signal.SIGTERM)).outcome.kind == "Stopped"
     trial.finish(3)
     assert trial.curve == undisturbed.curve
 

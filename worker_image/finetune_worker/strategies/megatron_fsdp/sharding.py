@@ -34,8 +34,9 @@ def shard(scorer: Scorer, setup: Setup) -> Any:
         overlap_grad_reduce=True,
         overlap_param_gather=True,
         bucket_size=layer_size,
-        # The default gathers half a billion weights ahead, and lets a billion gradients queue.
-        suggested_communication_unit_size=layer_size,
+        # The default gathers half a billion weights ahead, and lets a billion gradients queue. On the CPU
+        # nothing is left in flight: collectives would only take cores from the pass, and memory.
+        suggested_communication_unit_size=layer_size if device.type == "cuda" else 0,
     )
     return MegatronFSDP(
         scorer,

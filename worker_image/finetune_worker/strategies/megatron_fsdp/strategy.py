@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from finetune_worker import cuda_on_cpu, heartbeat
+from finetune_worker import cuda_on_cpu, heartbeat, host_memory
 from finetune_worker.boxes import Box
 from finetune_worker.data.batches import MicroBatch
 from finetune_worker.model.blueprint import tensor_name
@@ -21,6 +21,7 @@ class MegatronFsdp(Strategy):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         cuda_on_cpu.redirect()
+        host_memory.return_freed_blocks(setup.group.device)
         blueprint = setup.blueprint
         model = blueprint.skeleton(setup.dtype, setup.checkpoints_activations)
         weights = {tensor_name(name): weight for name, weight in model.named_parameters()}
