@@ -1,6 +1,6 @@
 """Peak memory of a rank under each engine, through loading, a step, a save, a resume and the export.
 
-python -m benchmarks.memory [--ranks 4] [--layers 14] [MODE ...]
+python -m benchmarks.memory [--ranks 4] [--layers 12] [MODE ...]
 
 On CPU, from each rank's peak resident memory, less that of the idle process that it was forked from.
 """
@@ -24,6 +24,7 @@ from tests.support.models import chats, save_tiny_model, write_rows
 from tests.support.trial import Trial
 
 PHASES = ("load", "step", "save", "resume", "export")
+SHARDING_WEIGHTS = ("fsdp", "zero-3", "megatron-fsdp", "megatron-tensor", "megatron-pipeline")
 
 
 def modes(ranks: int) -> dict[str, dict]:
@@ -103,8 +104,8 @@ def measure(trial: Trial, ranks: int) -> dict[str, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--layers", type=int, default=14)
-    parser.add_argument("modes", nargs="*", metavar="MODE", help=f"besides ddp: {', '.join(list(modes(1))[1:])}")
+    parser.add_argument("--layers", type=int, default=12)
+    parser.add_argument("modes", nargs="*", metavar="MODE", help=f"any of {', '.join(modes(1))}")
     arguments = parser.parse_args()
     os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
     warm_up()
@@ -120,7 +121,7 @@ def main() -> None:
         print(f"| Mode | {' | '.join(PHASES)} | Peak, of ddp's |\n|{'---|' * (len(PHASES) + 2)}")
 
         highest = {}
-        for mode in dict.fromkeys(["ddp", *(arguments.modes or modes(1))]):
+        for mode in dict.fromkeys(["ddp", *(arguments.modes or SHARDING_WEIGHTS)]):
             training = {"maxSteps": 4, "batchSize": arguments.ranks}
             strategy = {**modes(arguments.ranks)[mode], "microBatchTokens": 128}
             trial = Trial(Path(scratch, mode), model, rows, strategy=strategy, training=training)

@@ -20,6 +20,17 @@ def assert_parity(curve, expected, loss=1e-4, norm=1e-3):
     assert [value for _, value in curve] == pytest.approx([value for _, value in expected], rel=norm)
 
 
+def assert_same_run(trial, undisturbed):
+    assert [line["step"] for line in trial.metrics] == [line["step"] for line in undisturbed.metrics]
+    if torch.cuda.device_count():
+        # CUDA's backward kernels add in no fixed order, so two undisturbed runs differ too.
+        assert_parity(trial.curve, undisturbed.curve, loss=1e-3, norm=1e-2)
+    else:
+        assert trial.curve == undisturbed.curve
+        weights = [next((run.folder / "model").glob("*.safetensors")).read_bytes() for run in (trial, undisturbed)]
+        assert weights[0] == weights[1]
+
+
 def plain_curve(spec):
     return plain_run(spec)[0]
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.support.cases import first_of_kind, in_matrix
 from tests.support.models import EXPERTS, byte_tokenizer, write_rows
-from tests.support.reference import assert_parity, plain_curve
+from tests.support.reference import assert_parity, assert_same_run, plain_curve
 from tests.support.trial import send
 
 pytestmark = [pytest.mark.gpu, pytest.mark.preload("finetune_worker.strategies.megatron")]
@@ -203,15 +203,13 @@ DROPOUT = LORA | {"dropout": 0.3}
     ],
 )
 def test_an_interrupted_run_equals_an_undisturbed_one(trial_of, model, lora, ranks, strategy):
-    if torch.cuda.is_available():
-        pytest.skip("CUDA's kernels do not add in a fixed order.")
     undisturbed, interrupted = trial_of(model, lora), trial_of(model, lora)
     undisturbed.finish(ranks, strategy=strategy)
     ended = interrupted.attempt(ranks, 3, send(signal.SIGTERM, rank=ranks - 1), strategy=strategy)
     assert ended.outcome.kind == "Stopped"
     interrupted.finish(ranks, strategy=strategy)
     assert "Resuming from step" in interrupted.log
-    assert interrupted.curve == undisturbed.curve
+    assert_same_run(interrupted, undisturbed)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from tests.support.cases import first_of_kind, in_matrix
 from tests.support.models import EXPERTS, write_rows
-from tests.support.reference import assert_parity, plain_curve
+from tests.support.reference import assert_parity, assert_same_run, plain_curve
 from tests.support.trial import send
 
 pytestmark = [pytest.mark.gpu, pytest.mark.preload("finetune_worker.strategies.megatron_fsdp")]
@@ -150,7 +150,7 @@ def test_an_interrupted_run_equals_an_undisturbed_one(make_trial, tiny_model, st
     undisturbed.finish(3)
     assert trial.attempt(3, 2, send(signal.SIGTERM)).outcome.kind == "Stopped"
     trial.finish(3)
-    assert trial.curve == undisturbed.curve
+    assert_same_run(trial, undisturbed)
 
 
 @pytest.mark.parametrize(

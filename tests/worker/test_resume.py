@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.support.cases import first_of_kind, in_matrix
-from tests.support.reference import assert_parity, plain_curve
+from tests.support.reference import assert_parity, assert_same_run, plain_curve
 from tests.support.trial import TWO, Trial, send
 
 pytestmark = pytest.mark.gpu
@@ -16,25 +16,6 @@ pytestmark = pytest.mark.gpu
 # Five steps to an epoch, so step 7 is in the second shuffled one.
 TRAINING = {"maxSteps": 20, "warmupSteps": 2, "weightDecay": 0.1}
 LORA = {"rank": 2, "dropout": 0.2}
-
-
-def exported(trial):
-    (weights,) = (trial.folder / "model").glob("*.safetensors")
-    return weights.read_bytes()
-
-
-@pytest.fixture
-def assert_same_run(pytestconfig):
-    def check(trial, undisturbed):
-        assert [line["step"] for line in trial.metrics] == [line["step"] for line in undisturbed.metrics]
-        if pytestconfig.getoption("--cuda"):
-            # CUDA's backward kernels add in no fixed order, so two undisturbed runs differ too.
-            assert_parity(trial.curve, undisturbed.curve)
-        else:
-            assert trial.curve == undisturbed.curve
-            assert exported(trial) == exported(undisturbed)
-
-    return check
 
 
 @pytest.mark.parametrize(
@@ -47,7 +28,7 @@ def assert_same_run(pytestconfig):
         in_matrix("fsdp", 3, LORA, id="fsdp-3-lora"),
     ],
 )
-def test_stopped_and_then_killed_it_equals_the_undisturbed_run(make_trial, assert_same_run, engine, nodes, lora):
+def test_stopped_and_then_killed_it_equals_the_undisturbed_run(make_trial, engine, nodes, lora):
     undisturbed, trial = (make_trial(training=TRAINING, lora=lora, strategy={"type": engine}) for _ in range(2))
     undisturbed.finish(nodes)
 
@@ -65,7 +46,7 @@ def test_stopped_and_then_killed_it_equals_the_undisturbed_run(make_trial, asser
     assert_same_run(trial, undisturbed)
 
 
-def test_the_models_own_dropout_resumes_too(make_trial, tiny_model, assert_same_run):
+def test_the_models_own_dropout_resumes_too(make_trial, tiny_model):
     undisturbed, trial = (make_trial(tiny_model(attention_dropout=0.3)) for _ in range(2))
     undisturbed.finish(TWO)
     trial.run_until(3, TWO)
@@ -136,7 +117,7 @@ def stopped(stopped_at_4, tmp_path):
 
 
 @pytest.mark.parametrize(("file", "damage"), DAMAGE)
-def test_a_damaged_checkpoint_is_skipped_with_a_warning(stopped, stopped_at_4, assert_same_run, file, damage):
+def test_a_damaged_checkpoint_is_skipped_with_a_warning(stopped, stopped_at_4, file, damage):
     damage(stopped.checkpoints[-1] / file)
     report = stopped.finish(TWO).report
     assert report.resumption.step == 3
@@ -186,7 +167,7 @@ def test_it_saves_by_the_clock(make_trial):
     assert saved["time"] - ended.report.resumption.time > 0.9
 
 
-def test_an_fp16_overflow_skips_the_update_and_its_scale_survives_a_resume(make_trial, tiny_model, assert_same_run):
+def test_an_fp16_overflow_skips_the_update_and_its_scale_survives_a_resume(make_trial, tiny_model):
     model = tiny_model(initializer_range=1.0)
     undisturbed, trial = (make_trial(model, training=TRAINING, strategy={"precision": "fp16"}) for _ in range(2))
     undisturbed.finish()
