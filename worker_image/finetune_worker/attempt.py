@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from finetune_api.status import Output, SavedCheckpoint
-from finetune_worker import auto, heartbeat, methods, strategies
+from finetune_worker import auto, heartbeat, host_memory, methods, strategies
 from finetune_worker.data.dataset import Dataset
 from finetune_worker.data.order import Order
 from finetune_worker.errors import InvalidModel
@@ -69,6 +69,9 @@ class Attempt:
         engine, dtype = auto.engine(spec.strategy), auto.dtype(spec.strategy, group.device)
         self.announce(strategy=engine, data=run.data.counts)
         log.info("Loading the model for %s on %d %s ranks, in %s.", engine, group.size, group.device.type, dtype)
+        strategy = strategies.load(engine)
+        if strategy.shards_weights(spec.strategy):
+            host_memory.return_freed_blocks(group.device)
         blueprint = Blueprint(spec, locate(spec.model, self.launch.site.inputs, run.identity.model_commit))
         if run.data.largest_id >= (vocabulary := blueprint.config.get_text_config().vocab_size):
             raise InvalidModel(
@@ -77,7 +80,7 @@ class Attempt:
             )
         dataset = Dataset(self.store, run.identity.data_key)
         return Loop(
-            strategies.create(engine, Setup(spec, group, blueprint, dtype, run.data.longest_sequence)),
+            strategy(Setup(spec, group, blueprint, dtype, run.data.longest_sequence)),
             methods.create(spec),
             dataset,
             Order(len(dataset), spec.training, spec.data.shuffle),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from finetune_api import how
 from finetune_api.spec import Spec
 from finetune_worker.boxes import Box
 from finetune_worker.data.batches import MicroBatch
@@ -52,6 +53,11 @@ class Strategy(ABC):
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.data_rank, self.data_size = setup.group.rank, setup.group.size
+
+    @staticmethod
+    def shards_weights(settings: how.Strategy) -> bool:
+        """Whether a rank keeps only a part of the weights between passes."""
+        return False
 
     @abstractmethod
     def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:

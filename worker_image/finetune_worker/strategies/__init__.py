@@ -3,10 +3,10 @@
 import importlib
 
 from finetune_worker.errors import InvalidStrategy
-from finetune_worker.seam import Setup, Strategy
+from finetune_worker.seam import Strategy
 
 
-def create(name: str, setup: Setup) -> Strategy:
+def load(name: str) -> type[Strategy]:
     try:
         module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
     except ModuleNotFoundError as error:
@@ -14,4 +14,4 @@ def create(name: str, setup: Setup) -> Strategy:
             f"strategy.type {name} needs the package {error.name}, which the workers do not have. "
             f"Install finetune-operator[{name.partition('-')[0]}] there, or choose another engine."
         ) from None
-    return module.STRATEGY(setup)
+    return module.STRATEGY

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+from finetune_api import how
 from finetune_worker import heartbeat
 from finetune_worker.boxes import Box
 from finetune_worker.data.batches import MicroBatch
@@ -61,14 +62,17 @@ class Fsdp(Strategy):
             owner, _, attribute = name.rpartition(".")
             setattr(self._model.get_submodule(owner), attribute, buffer.to(device))
 
+    @staticmethod
+    def shards_weights(settings: how.Strategy) -> bool:
+        return settings.fsdp.sharding != "none"
+
     def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
         losses = []
         for number, batch in enumerate(batches, start=1):
             # Replicas need to meet only once a step.
             self._model.set_requires_all_reduce(number == len(batches))
             loss = loss_of(self._scorer(batch), batch)
-            # FSDP averages over the ranks, and the sum is wanted.
-            (loss * self.data_size).backward()
+            loss.backward()
             losses.append(loss.detach())
             heartbeat.beat()
         return torch.stack(losses).sum()
@@ -76,7 +80,8 @@ class Fsdp(Strategy):
     def update(self, learning_rate: float, loss_scale: float) -> float:
         gradients = [None if weight.grad is None else weight.grad.to_local() for weight in self._trainable.values()]
         self._model.zero_grad()
-        return self._optimizer.update(gradients, learning_rate, loss_scale)
+        # Undoes FSDP's mean over the ranks. Multiplying the loss instead would make fp16 overflow sooner on more ranks.
+        return self._optimizer.update(gradients, learning_rate, loss_scale / self.data_size)
 
     def state(self) -> list[Box]:
         return self._optimizer.state()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune_worker import heartbeat, host_memory
+from finetune_worker import heartbeat
 from finetune_worker.boxes import Box, flat_range
 from finetune_worker.model.blueprint import allocate, layers_of, tensor_name
 from finetune_worker.seam import Setup
@@ -71,7 +71,6 @@ class Replicated(Stage):
 
 class Partitioned(Stage):
     def materialise(self, model: Any, setup: Setup, config: dict[str, Any]) -> None:
-        host_memory.return_freed_blocks(setup.group.device)
         # zero.Init's own conversion wants the whole model in memory, and broadcasts it.
         init = deepspeed.zero.Init(module=torch.nn.Module(), config_dict_or_path=config, dtype=setup.dtype)
         for name, weight in model.named_parameters():

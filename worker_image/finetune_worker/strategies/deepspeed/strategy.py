@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from finetune_api import how
 from finetune_worker import heartbeat
 from finetune_worker.boxes import KINDS, Box, flat_range, state_name
 from finetune_worker.data.batches import MicroBatch
@@ -27,7 +28,7 @@ class DeepSpeed(Strategy):
         for weight in model.parameters():
             weight.data = weight.data.to(setup.dtype)
         config = config_for(setup, model)
-        self._stage = Partitioned() if setup.spec.strategy.deepspeed.stage == 3 else Replicated()
+        self._stage = Partitioned() if self.shards_weights(setup.spec.strategy) else Replicated()
         self._stage.materialise(model, setup, config)
 
         trainable = {tensor_name(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -52,6 +53,10 @@ class DeepSpeed(Strategy):
 
         choose_path(scorer, setup, self._engine)
         self.packs = scorer.packs
+
+    @staticmethod
+    def shards_weights(settings: how.Strategy) -> bool:
+        return settings.deepspeed.stage == 3
 
     def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
         losses = []

@@ -9,6 +9,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
+from finetune_api import how
 from finetune_worker import heartbeat
 from finetune_worker.boxes import Box
 from finetune_worker.data.batches import MicroBatch
@@ -46,6 +47,10 @@ class Megatron(Strategy):
         buffers = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self._model = DistributedDataParallel(stage.config, buffers, stage)
         self._optimizer = Optimizer(self._model, placements, setup)
+
+    @staticmethod
+    def shards_weights(settings: how.Strategy) -> bool:
+        return not settings.parallelism.divides(1)
 
     def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
         def forward(remaining: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from finetune_worker import cuda_on_cpu, heartbeat, host_memory
+from finetune_api import how
+from finetune_worker import cuda_on_cpu, heartbeat
 from finetune_worker.boxes import Box
 from finetune_worker.data.batches import MicroBatch
 from finetune_worker.model.blueprint import tensor_name
@@ -21,7 +22,6 @@ class MegatronFsdp(Strategy):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         cuda_on_cpu.redirect()
-        host_memory.return_freed_blocks(setup.group.device)
         blueprint = setup.blueprint
         model = blueprint.skeleton(setup.dtype, setup.checkpoints_activations)
         weights = {tensor_name(name): weight for name, weight in model.named_parameters()}
@@ -43,6 +43,10 @@ class MegatronFsdp(Strategy):
         self._gradients = [box.view for name in blueprint.trainable for box in buffers.gradients(name, weights[name])]
         shard_group = None if setup.spec.strategy.fsdp.sharding == "none" else self._engine.dist_index.fsdp_group
         self._optimizer = AdamW(masters, blueprint.trainable, setup.spec.training, setup.group.device, shard_group)
+
+    @staticmethod
+    def shards_weights(settings: how.Strategy) -> bool:
+        return settings.fsdp.sharding in ("full", "hybrid")
 
     def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
         losses = []
