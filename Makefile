@@ -11,7 +11,9 @@ install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	DS_BUILD_OPS=0 $(BIN)/pip install --quiet -c constraints.txt -e '.[worker,deepspeed,megatron,dev]'
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[worker,deepspeed,megatron,dev]'
+	@# On every core, where pip would use one. It fails only for files that are meant for a later Python.
+	@$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib/python*/site-packages || true
 	touch $@
 
 run: install
