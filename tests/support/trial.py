@@ -1,4 +1,4 @@
-"""Runs attempts of a job with real ranks, forked from one warm process that the whole test session shares."""
+"""Runs attempts of a job with real ranks, forked from one warm process that all the tests share."""
 
 import asyncio
 import fcntl

@@ -84,7 +84,7 @@ def _bind_read_only(source: Path, target: Path) -> None:
 
 
 def _create_venv() -> None:
-    """The tests' own environment again, with paths that no volume of a pod can hide, as /tmp or /work might."""
+    """The tests' own environment again, with paths that no volume of a pod can hide, as one at /tmp might."""
     site_packages = layout.VENV / "lib" / _PYTHON_NAME / "site-packages"
     site_packages.mkdir(parents=True)
     layout.PYTHON.parent.mkdir()
