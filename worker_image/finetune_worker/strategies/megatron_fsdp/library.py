@@ -27,6 +27,18 @@ logging.getLogger("megatron_fsdp").setLevel(logging.ERROR)
 
 # It warns of missing fused kernels, which only its fp8 paths use.
 with _hidden("megatron"), warnings.catch_warnings(action="ignore"):
-    from megatron_fsdp import DistributedDataParallelConfig, FSDPDistributedIndex, MegatronFSDP, MixedPrecisionPolicy
+    from megatron_fsdp import (
+        DistributedDataParallelConfig,
+        FSDPDistributedIndex,
+        MegatronFSDP,
+        MixedPrecisionPolicy,
+        param_and_grad_buffer,
+    )
 
-__all__ = ["DistributedDataParallelConfig", "FSDPDistributedIndex", "MegatronFSDP", "MixedPrecisionPolicy"]
+__all__ = [
+    "DistributedDataParallelConfig",
+    "FSDPDistributedIndex",
+    "MegatronFSDP",
+    "MixedPrecisionPolicy",
+    "param_and_grad_buffer",
+]

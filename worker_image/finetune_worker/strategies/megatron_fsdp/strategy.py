@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from finetune_api import how
-from finetune_worker import cuda_on_cpu, heartbeat
+from finetune_worker import heartbeat
 from finetune_worker.boxes import Box
 from finetune_worker.data.batches import MicroBatch
 from finetune_worker.model.blueprint import tensor_name
@@ -14,6 +14,7 @@ from finetune_worker.model.probe import choose_path
 from finetune_worker.model.scorer import Scorer
 from finetune_worker.optim.adamw import AdamW
 from finetune_worker.seam import LossFunction, Setup, Strategy
+from finetune_worker.strategies.megatron_fsdp import on_cpu
 from finetune_worker.strategies.megatron_fsdp.buffers import Buffers
 from finetune_worker.strategies.megatron_fsdp.sharding import shard
 
@@ -21,7 +22,8 @@ from finetune_worker.strategies.megatron_fsdp.sharding import shard
 class MegatronFsdp(Strategy):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        cuda_on_cpu.redirect()
+        if setup.group.device.type == "cpu":
+            on_cpu.adapt()
         blueprint = setup.blueprint
         model = blueprint.skeleton(setup.dtype, setup.checkpoints_activations)
         weights = {tensor_name(name): weight for name, weight in model.named_parameters()}
