@@ -14,9 +14,26 @@ from finetune_worker.boxes import KINDS, Box, Shape, state_name
 _CPU_NORM_CHUNK = 2**16
 
 
-def decays(shape: Shape) -> bool:
-    """Takes the shape of the whole tensor in the transformers model, not of an engine's shard."""
-    return len(shape) >= 2
+def torch_adamw(weights: Sequence[tuple[Tensor, Shape]], training: Training) -> torch.optim.AdamW:
+    """Each weight comes with the shape of its whole tensor, not of an engine's shard: that decides its decay."""
+    groups = [
+        {
+            "params": [weight for weight, shape in weights if (len(shape) >= 2) == decayed],
+            "weight_decay": training.weight_decay if decayed else 0.0,
+        }
+        for decayed in (True, False)
+    ]
+    adam = training.adam
+    return torch.optim.AdamW(groups, betas=(adam.beta1, adam.beta2), eps=adam.epsilon, fused=True)
+
+
+def start_moments(optimizer: torch.optim.Optimizer, weight: Tensor) -> None:
+    """torch would make these at the first update, which is too late to load a checkpoint into them."""
+    optimizer.state[weight] = {
+        "step": torch.zeros((), device=weight.device),
+        "exp_avg": torch.zeros_like(weight),
+        "exp_avg_sq": torch.zeros_like(weight),
+    }
 
 
 def squared_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
@@ -47,22 +64,9 @@ class AdamW:
         """The ranks of `shard_group` hold one whole model between them. Without it, this rank does."""
         self._weights = list(weights)
         self._max_norm, self._device, self._shard_group = training.max_grad_norm, device, shard_group
-        groups = [
-            {
-                "params": [box.view for box in weights if decays(shapes[box.name]) == decayed],
-                "weight_decay": training.weight_decay if decayed else 0.0,
-            }
-            for decayed in (True, False)
-        ]
-        adam = training.adam
-        self._optimizer = torch.optim.AdamW(groups, betas=(adam.beta1, adam.beta2), eps=adam.epsilon, fused=True)
-        # torch would make these at the first update, which is too late to load a checkpoint into them.
+        self._optimizer = torch_adamw([(box.view, shapes[box.name]) for box in weights], training)
         for box in weights:
-            self._optimizer.state[box.view] = {
-                "step": torch.zeros((), device=box.view.device),
-                "exp_avg": torch.zeros_like(box.view),
-                "exp_avg_sq": torch.zeros_like(box.view),
-            }
+            start_moments(self._optimizer, box.view)
 
     def update(self, gradients: Sequence[Tensor | None], learning_rate: float, loss_scale: float) -> float:
         """As `Strategy.update`, given one gradient for each weight. None stands for zero."""

@@ -1,7 +1,7 @@
 """Runs a step through DeepSpeed's engine, and shows its flat partitions as boxes."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from finetune_worker.data.batches import MicroBatch
 from finetune_worker.model.blueprint import tensor_name
 from finetune_worker.model.probe import choose_path
 from finetune_worker.model.scorer import Scorer
-from finetune_worker.optim.adamw import decays
+from finetune_worker.optim.adamw import start_moments, torch_adamw
 from finetune_worker.seam import LossFunction, Setup, Strategy
 from finetune_worker.strategies.deepspeed.config import config_for
 from finetune_worker.strategies.deepspeed.library import Engine, join
@@ -33,19 +33,15 @@ class DeepSpeed(Strategy):
 
         trainable = {tensor_name(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
         scorer = Scorer(model)
-        self._adamw = _adamw(trainable, setup)
+        shaped = [(weight, setup.blueprint.trainable[name]) for name, weight in trainable.items()]
+        self._adamw = torch_adamw(shaped, setup.spec.training)
         with heartbeat.while_data_moves("loading the model"):
             self._engine = Engine(scorer, self._adamw, config)
         self._zero = self._engine.optimizer
         fragments = {name: self._stage.fragment(self._zero, weight) for name, weight in trainable.items()}
         self._fragments = {name: fragment for name, fragment in fragments.items() if fragment}
-        # torch would make these at the first update, which is too late to load a checkpoint into them.
         for partition in self._stage.partitions(self._zero):
-            self._adamw.state[partition] = {
-                "step": torch.zeros((), device=partition.device),
-                "exp_avg": torch.zeros_like(partition),
-                "exp_avg_sq": torch.zeros_like(partition),
-            }
+            start_moments(self._adamw, partition)
         # Straight into the master weights. DeepSpeed copies them from the model's, which may have only 16 bits.
         for box in self._boxes("weight"):
             setup.blueprint.fill(box)
@@ -92,16 +88,3 @@ class DeepSpeed(Strategy):
             flat = fragment.partition if kind == "weight" else self._adamw.state[fragment.partition][kind]
             shape = self.setup.blueprint.trainable[name]
             yield from flat_range(name, shape, fragment.start, flat.detach()[fragment.place])
-
-
-def _adamw(trainable: Mapping[str, Tensor], setup: Setup) -> torch.optim.AdamW:
-    training, shapes = setup.spec.training, setup.blueprint.trainable
-    groups = [
-        {
-            "params": [weight for name, weight in trainable.items() if decays(shapes[name]) == decayed],
-            "weight_decay": training.weight_decay if decayed else 0.0,
-        }
-        for decayed in (True, False)
-    ]
-    adam = training.adam
-    return torch.optim.AdamW(groups, betas=(adam.beta1, adam.beta2), eps=adam.epsilon, fused=True)

@@ -12,7 +12,7 @@ from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 from torch import Tensor
 
 from finetune_worker.boxes import KINDS, Box, state_name
-from finetune_worker.optim.adamw import decays, gradient_factor, squared_norm
+from finetune_worker.optim.adamw import gradient_factor, squared_norm, start_moments, torch_adamw
 from finetune_worker.seam import Setup
 from finetune_worker.strategies.megatron.placement import Placement, Placements, Spread
 
@@ -54,12 +54,7 @@ class Optimizer:
         master = adam.param_groups[group]["params"][index]
         if isinstance(adam, HybridDeviceOptimizer):
             master, (adam,) = adam.param_to_inner_param[master], adam.cpu_optimizers
-        # torch would make these at the first update, which is too late to load a checkpoint into them.
-        adam.state[master] = {
-            "step": torch.zeros((), device=master.device),
-            "exp_avg": torch.zeros_like(master),
-            "exp_avg_sq": torch.zeros_like(master),
-        }
+        start_moments(adam, master)
         working, gradient = (
             whole.view(-1)[span.start : span.end]
             for whole in (weight.data, weight.main_grad)  # type: ignore[attr-defined]
@@ -107,21 +102,14 @@ def _distributed_optimizer(
 ) -> DistributedOptimizer:
     """Made by hand, as Megatron's factory takes Transformer Engine's or Apex's Adam, whose state differs."""
     training, offloads = setup.spec.training, setup.spec.strategy.offload == "optimizer"
-    groups = [
-        {
-            # A parameter has as many dimensions as its tensors, but for a stack of experts, which decays either way.
-            "params": [weight for weight in model.params_with_grad if decays(placements[weight].shape) == decayed],
-            "weight_decay": training.weight_decay if decayed else 0.0,
-        }
-        for decayed in (True, False)
-    ]
+    # A parameter has as many dimensions as its tensors, but for a stack of experts, which decays either way.
+    shaped = [(weight, placements[weight].shape) for weight in model.params_with_grad]
     config = OptimizerConfig(use_distributed_optimizer=True, optimizer_cpu_offload=offloads)
     # Leaves the master weights to the inner optimizer, and so off the GPU. The public option that sets this crashes
     # without Transformer Engine.
     config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 = offloads
-    adam = training.adam
     optimizer = DistributedOptimizer(
-        torch.optim.AdamW(groups, betas=(adam.beta1, adam.beta2), eps=adam.epsilon, fused=True),
+        torch_adamw(shaped, training),
         config,
         grad_scaler=None,
         init_state_fn=None,
