@@ -31,14 +31,14 @@ class Claim:
                 tar.add(local_path, arcname=relative)
             archive.seek(0)
             # The volume's top folder is not ours to change.
-            self._exec("tar", "--extract", "--no-overwrite-dir", f"--directory={CLAIM_MOUNT}", stdin=archive)
+            self.execute("tar", "--extract", "--no-overwrite-dir", f"--directory={CLAIM_MOUNT}", stdin=archive)
 
     def fetch(self, relative: str, local_path: Path | str) -> Path:
         """Copy a file or a folder so that it becomes `local_path`, and return that."""
         source, target = PurePosixPath(CLAIM_MOUNT, relative), Path(local_path)
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile() as archive, tempfile.TemporaryDirectory() as unpacked:
-            self._exec("tar", "--create", f"--directory={source.parent}", source.name, stdout=archive)
+            self.execute("tar", "--create", f"--directory={source.parent}", source.name, stdout=archive)
             archive.seek(0)
             with tarfile.open(fileobj=archive) as tar:
                 tar.extraction_filter = getattr(tarfile, "data_filter", None)  # New in Python 3.11.4.
@@ -51,9 +51,9 @@ class Claim:
         return target
 
     def read_text(self, relative: str) -> str:
-        return self._exec("cat", f"{CLAIM_MOUNT}/{relative}").stdout
+        return self.execute("cat", f"{CLAIM_MOUNT}/{relative}").stdout
 
-    def _exec(self, *command: str, **streams: Any) -> CompletedProcess[str]:
+    def execute(self, *command: str, **streams: Any) -> CompletedProcess[str]:
         flags = ["--stdin"] if "stdin" in streams else []
         return self._cluster.kubectl("exec", *flags, self._pod, "--", *command, namespace=self._namespace, **streams)
 

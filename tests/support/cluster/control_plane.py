@@ -49,8 +49,7 @@ class ControlPlane:
     def start(self, controller_flags: Sequence[str] = ()) -> None:
         self._create_credentials()
         self._start_etcd()
-        self._start_api_server()
-        self._servers.wait_until(lambda: self._serves("/readyz"), "the API server")
+        self.start_api_server()
         self._start_controllers(controller_flags)
         self._servers.wait_until(
             lambda: self._serves("/api/v1/namespaces/default/serviceaccounts/default"), "the controller manager"
@@ -82,7 +81,7 @@ class ControlPlane:
             f"--initial-cluster=default={peers}",
         )
 
-    def _start_api_server(self) -> None:
+    def start_api_server(self) -> None:
         self._start(
             "kube-apiserver",
             f"--etcd-servers=http://{LOOPBACK}:{self._etcd_port}",
@@ -103,6 +102,10 @@ class ControlPlane:
             "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
             "--disable-admission-plugins=TaintNodesByCondition",  # Nothing would lift the taint from a fake node.
         )
+        self._servers.wait_until(lambda: self._serves("/readyz"), "the API server")
+
+    def kill_api_server(self) -> None:
+        self._servers.kill("kube-apiserver")
 
     def _start_controllers(self, controller_flags: Sequence[str]) -> None:
         common = (f"--kubeconfig={self.kubeconfig}", "--secure-port=0", "--leader-elect=false")

@@ -56,7 +56,7 @@ def cluster(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactor
     """Two real nodes in a jail, or the cluster given by --cluster-kubeconfig."""
     scratch = tmp_path_factory.mktemp("cluster")
     is_existing = pytestconfig.option.cluster_kubeconfig is not None
-    with _existing_cluster(pytestconfig, scratch) if is_existing else _jailed_cluster(scratch) as real_cluster:
+    with _existing_cluster(pytestconfig, scratch) if is_existing else jailed_cluster(scratch) as real_cluster:
         pytestconfig.stash[_RUNNING_CLUSTERS]["cluster"] = real_cluster
         yield real_cluster
 
@@ -86,13 +86,13 @@ def _existing_cluster(config: pytest.Config, scratch: Path) -> Iterator[RealClus
 
 
 @contextmanager
-def _jailed_cluster(scratch: Path) -> Iterator[RealCluster]:
+def jailed_cluster(scratch: Path) -> Iterator[RealCluster]:
     try:
         jail = Jail(scratch)
     except ClusterUnavailableError as error:
         _skip_unless_in_ci(f"the real-node tier cannot start: {error}")
     with closing(jail):
-        provisions = Provisions(layout.OPERATOR_IMAGE, layout.WORKER_IMAGE, layout.STORAGE_CLASS, jail.nodes)
+        provisions = Provisions(layout.OPERATOR_IMAGE, layout.WORKER_IMAGE, layout.STORAGE_CLASS, jail)
         yield RealCluster(jail.kubeconfig, install.kubernetes_tools(), scratch, provisions)
 
 

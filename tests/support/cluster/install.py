@@ -34,6 +34,11 @@ def runtime_tools() -> Path:
     return _install_once("runtime", RUNTIME_PACKAGES, debian_packages.unpack)
 
 
+def conda_tools(name: str, *packages: str) -> Path:
+    """The prefix of further programs from conda-forge, for the tests that need them."""
+    return _install_once(name, packages, _install_from_conda_forge)
+
+
 def _install_from_conda_forge(packages: Sequence[str], prefix: Path) -> None:
     module = "tests.support.cluster.conda_packages"
     run(sys.executable, "-m", module, prefix, *packages, cwd=checkout.ROOT, umask=0o022)

@@ -73,6 +73,11 @@ class Servers:
             if process.poll() is not None:
                 raise ClusterUnavailableError(f"{name} exited:\n{last_lines(self._log(name))}")
 
+    def kill(self, name: str) -> None:
+        process = self._processes.pop(name)
+        process.kill()
+        process.wait()
+
     def stop(self) -> None:
         # Their state is thrown away, so a graceful stop would only be slower.
         for process in reversed(self._processes.values()):

@@ -1,6 +1,5 @@
 """A cluster whose nodes really run pods: the jail's, or one that the user names."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,7 +9,7 @@ from tests.support.cluster.claim import Claim
 from tests.support.cluster.client import Cluster
 
 if TYPE_CHECKING:
-    from tests.support.cluster.jail.handle import Node
+    from tests.support.cluster.jail.handle import Jail
 
 OPERATOR_RELEASE = "finetune-operator"
 
@@ -22,7 +21,7 @@ class Provisions:
     operator_image: str
     worker_image: str
     storage_class: str | None  # None: the cluster's default.
-    nodes: Sequence["Node"] = ()  # Only the jail's nodes can be disturbed.
+    jail: "Jail | None" = None  # Only the jail's nodes and processes can be disturbed.
 
 
 class RealCluster(Cluster):
@@ -34,7 +33,8 @@ class RealCluster(Cluster):
         self.operator_image = provisions.operator_image
         self.worker_image = provisions.worker_image
         self.storage_class = provisions.storage_class
-        self.nodes = {node.name: node for node in provisions.nodes}
+        self.jail = provisions.jail
+        self.nodes = {node.name: node for node in self.jail.nodes} if self.jail else {}
         self.has_operator = False
 
     def install_operator(self, *helm_args: str) -> None:
@@ -49,8 +49,8 @@ class RealCluster(Cluster):
             namespace=self.operator_namespace,
         )
 
-    def claim(self, namespace: str) -> Claim:
-        return Claim(self, namespace, self.operator_image, self.storage_class)
+    def claim(self, namespace: str, storage_class: str | None = None) -> Claim:
+        return Claim(self, namespace, self.operator_image, storage_class or self.storage_class)
 
     def remove_test_objects(self) -> None:
         """Leave a cluster that outlives the tests as it was found, but for the CRD."""

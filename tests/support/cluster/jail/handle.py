@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from tests.support.cluster import checkout, install
 from tests.support.cluster.control_plane import LOOPBACK, write_kubeconfig
 from tests.support.cluster.errors import ClusterUnavailableError, CommandError
@@ -71,6 +73,22 @@ class Jail:
             self.close()
             raise
         write_kubeconfig(self.kubeconfig, server, credentials["certificate"], credentials["token"])
+
+    @contextmanager
+    def api_server_down(self) -> Iterator[None]:
+        self._request({"action": "kill the API server"})
+        try:
+            yield
+        finally:
+            self._request({"action": "start the API server"})
+
+    def processes_of(self, pod: str) -> list[psutil.Process]:
+        """From outside, where even a container's first process takes SIGKILL."""
+        found = []
+        for process in psutil.Process(self._launcher.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                found += [process] if process.environ().get("HOSTNAME") == pod else []
+        return found
 
     def close(self) -> None:
         with suppress(BrokenPipeError), self._launcher:  # Leaving the block closes the pipes and waits.

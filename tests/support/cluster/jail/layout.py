@@ -24,6 +24,8 @@ OPERATOR_IMAGE = "localhost/finetune-operator:stand-in"
 WORKER_IMAGE = "localhost/finetune-worker:stand-in"
 PAUSE_IMAGE = "localhost/pause:stand-in"
 STORAGE_CLASS = "shared"
+# Its volumes are filesystems of their own, small enough to fill.
+SMALL_STORAGE_CLASS = "small"
 
 GATEWAY = "10.200.0.1"
 # With no kube-proxy, the API server itself listens at the address of the `kubernetes` Service.

@@ -15,7 +15,7 @@ def relay_in_background(listener: socket.socket, destination: tuple[str, int]) -
 
 
 def _relay(client: socket.socket, destination: tuple[str, int]) -> None:
-    with client, socket.create_connection(destination) as server:
+    with suppress(ConnectionRefusedError), client, socket.create_connection(destination) as server:
         replies = threading.Thread(target=_copy, args=(server, client), daemon=True)
         replies.start()
         _copy(client, server)

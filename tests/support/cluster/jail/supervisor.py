@@ -32,15 +32,20 @@ def main(listener: socket.socket) -> None:
     images.write_images()
     plane = ControlPlane(layout.KUBERNETES_TOOLS, servers, layout.API_ADDRESS, layout.API_PORT)
     plane.start(["--node-monitor-grace-period=20s"])
-    node_pids = {name: _start_node(node, servers) for name, node in layout.NODES.items()}
     cluster = Cluster(plane.kubeconfig, layout.KUBERNETES_TOOLS, layout.STATE)
     offer_volumes(cluster)
+    node_pids = {name: _start_node(node, servers) for name, node in layout.NODES.items()}
     servers.wait_until(lambda: _count_schedulable_nodes(cluster) == len(layout.NODES), "the nodes to be ready")
     relay_in_background(listener, (layout.API_ADDRESS, layout.API_PORT))
     _reply({"certificate": plane.certificate, "token": plane.token})
     for line in sys.stdin:
-        request = json.loads(line)
-        _disturb(request["node"], node_pids[request["node"]], request["action"])
+        match json.loads(line):
+            case {"node": node, "action": action}:
+                _disturb(node, node_pids[node], action)
+            case {"action": "kill the API server"}:
+                plane.kill_api_server()
+            case {"action": "start the API server"}:
+                plane.start_api_server()
         _reply({})
 
 
