@@ -102,6 +102,10 @@ class EnvVar(Section):
 class Workers(Section):
     nodes: Annotated[int, Field(ge=1, le=4096), WHOLE] = 1
     """The number of worker pods."""
+    min_nodes: Annotated[int, Field(ge=1, le=4096), WHOLE] | None = None
+    """Below `nodes`, it makes the job elastic: it trains on as few as this while the other pods are missing."""
+    settle_seconds: Count = 15
+    """How long further pods must have been ready before an elastic job regroups to take them in."""
     processes_per_node: Annotated[int, Field(ge=1, le=256), WHOLE] | None = None
     """Ranks in each pod. Absent: the GPUs in resources, else 1."""
     image: Location | None = None
@@ -115,6 +119,14 @@ class Workers(Section):
     pod_template: dict[str, Any] = {}
     """A pod's `metadata` and `spec`, merged over the generated pod. Lists of named items are merged by name. The
     container is called `worker`."""
+
+    rules = (
+        Rule(
+            "minNodes cannot be more than nodes",
+            "!has(self.minNodes) || self.minNodes <= self.nodes",
+            lambda self: (self.min_nodes or 1) <= self.nodes,
+        ),
+    )
 
     @property
     def gpus(self) -> list[Quantity]:

@@ -15,7 +15,7 @@ NAME_PATTERN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)
 
 class Metadata(Document):
     name: str = Field(max_length=MAX_NAME_LENGTH, pattern=NAME_PATTERN)
-    namespace: str = "default"
+    namespace: str = Field("default", max_length=63, pattern=NAME_PATTERN)
     uid: str = ""
     generation: int = 1
     resource_version: str | None = None

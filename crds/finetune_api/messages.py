@@ -23,6 +23,7 @@ class Assignment(Document):
     order: Literal["wait", "run", "drain", "abort", "exit"]
     job_name: str
     job_uid: str
+    namespace: str = "default"
     # Left unparsed here: an agent must still obey `abort` when the spec has a field that it does not know.
     spec: dict[str, Any] = {}
     attempt: int = 0
@@ -34,12 +35,37 @@ class Assignment(Document):
     has_checkpoint: bool = False
 
 
+class Straggler(Document):
+    """The rank of a node that the others are most likely to be waiting for."""
+
+    rank: int
+    activity: str
+    silent_seconds: float
+    # For how long its whole process has stood still, or 0.
+    frozen_seconds: float
+    # A rank that waits in a collective has begun one more than the rank that has not come.
+    collectives: int
+
+    @property
+    def innocence(self) -> tuple[float, int, float]:
+        return -self.frozen_seconds, self.collectives, -self.silent_seconds
+
+    def accusation(self, timeout: int) -> str:
+        advice = (
+            "Its process is frozen."
+            if self.frozen_seconds
+            else "Its stack is in its worker's log. If the work is merely slow, raise failurePolicy.hangTimeoutSeconds."
+        )
+        return f"Rank {self.rank} made no progress for {timeout} s while {self.activity}. {advice}"
+
+
 class Outcome(Document):
     """How an attempt ended on one node."""
 
     kind: Literal["Invalid", "Waiting", "Failed", "PeerLost", "Stopped", "Succeeded"]
     reason: str = ""
     message: str = ""
+    straggler: Straggler | None = None
 
 
 class Resumption(Document):
@@ -53,7 +79,7 @@ class Resumption(Document):
 
 
 class RunReport(Document):
-    """What rank 0 knows of the run. It starts empty with each attempt."""
+    """What a node's ranks know of the run. It starts empty with each attempt, and most of it is rank 0's alone."""
 
     stage: Literal["Loading", "Training", "Exporting"] = "Loading"
     run_id: str | None = None
@@ -66,6 +92,8 @@ class RunReport(Document):
     checkpoint: SavedCheckpoint | None = None
     output: Output | None = None
     warning: str | None = None
+    # What a rank is waiting for, with its state intact.
+    waiting: Outcome | None = None
 
 
 # They change with every step, so they do not end a long poll.

@@ -94,6 +94,17 @@ class Clock(Document):
     """When the present suspension began, in Unix seconds."""
 
 
+class Suspect(Document):
+    node: str
+    """The node's name."""
+    failures: int = 0
+    """The job's failures that began there."""
+    avoided: bool = False
+    """Whether new pods are kept off it."""
+    until: datetime
+    """When this is forgotten."""
+
+
 class Lifecycle(Document):
     roster: list[str] = []
     """The pods that should exist, by slot."""
@@ -107,6 +118,12 @@ class Lifecycle(Document):
     """What the job is recovering from."""
     retry_at: datetime | None = None
     """The end of the present back-off."""
+    refill_at: datetime | None = None
+    """When to try again for a pod that exited before it could join the attempt."""
+    settled_at: datetime | None = None
+    """When an elastic job stops waiting for more pods, and starts or regroups with those that are ready."""
+    suspects: list[Suspect] = []
+    """Nodes that have lately failed the job or gone silent."""
     fruitless_preemptions: int = 0
     """Preemptions since the last new checkpoint or edit."""
     waits: int = 0

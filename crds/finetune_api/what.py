@@ -1,5 +1,6 @@
 """The half of the spec that says what to train. It is fixed once the first step has finished."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -8,6 +9,7 @@ from finetune_api.base import WHOLE, Count, Location, Name, Positive, Rule, Sect
 
 COLUMNS = ("messages", "tools", "prompt", "completion")
 ALL_LINEAR = "all-linear"
+_S3_URI = "^s3://[-.A-Za-z0-9_]+(/[^/]+)*/?$"
 
 
 class Model(Section):
@@ -16,7 +18,7 @@ class Model(Section):
     revision: Name = "main"
     """The branch, tag or commit of `name`. It is resolved to a commit once, and that commit is kept."""
     path: Location | None = None
-    """A folder with a transformers model and its tokenizer, relative to the storage root."""
+    """A folder with a transformers model and its tokenizer: an s3:// URI, or relative to the storage root."""
 
     rules = (
         Rule(
@@ -29,7 +31,7 @@ class Model(Section):
 
 class Source(Section):
     path: Location
-    """A JSON Lines file in UTF-8, relative to the storage root."""
+    """A JSON Lines file in UTF-8: an s3:// URI, or relative to the storage root."""
     format: Literal["auto", "messages", "prompt-completion"] = "auto"
     """The rows' format. `auto` goes by each row's columns."""
     columns: dict[str, Name] = Field({}, max_length=16)
@@ -102,6 +104,22 @@ class Training(Section):
 
 
 class Storage(Section):
-    claim_name: Name
+    claim_name: Name | None = None
     """A PersistentVolumeClaim in the job's namespace that every node can mount (ReadWriteMany for several nodes).
     The run folder is <claim>/<job name>."""
+    uri: Location | None = None
+    """s3://bucket/prefix. The run folder is <uri>/<namespace>/<job name>. The workers take their credentials and any
+    other endpoint from the AWS_* variables."""
+
+    rules = (
+        Rule(
+            "set exactly one of claimName and uri",
+            "has(self.claimName) != has(self.uri)",
+            lambda self: (self.claim_name is None) != (self.uri is None),
+        ),
+        Rule(
+            "uri should be s3://bucket or s3://bucket/prefix",
+            f"!has(self.uri) || self.uri.matches('{_S3_URI}')",
+            lambda self: self.uri is None or re.fullmatch(_S3_URI, self.uri),
+        ),
+    )

@@ -28,8 +28,9 @@ class Backend(Protocol):
 async def reconcile(job: FineTuneJob, backend: Backend) -> Decision:
     seen = await backend.observe(job)
     decision = decide(job, seen, datetime.now(UTC))
-    # First, so that a restart never uses an attempt's number or a pod's name twice.
-    if decision.status != job.status:
+    # First, so that a restart never uses an attempt's number or a pod's name twice. Even with nothing new to
+    # record, it proves that the actions do not follow from an outdated job.
+    if decision.status != job.status or decision.actions:
         await backend.record(job, decision.status)
     try:
         await backend.apply(job.model_copy(update={"status": decision.status}), decision.actions)

@@ -1,6 +1,7 @@
 import pytest
 
 from finetune_api.messages import Assignment, Report
+from finetune_operator.manifests.merge import merge
 from finetune_operator.manifests.pod import worker_pod
 from finetune_operator.manifests.pod_status import final_report, worker_of
 from tests.controller.builders import job
@@ -51,7 +52,8 @@ def test_a_node_runs_a_rank_for_each_gpu_unless_told_otherwise(workers, processe
 
 
 def observed(state, **status):
-    return {**pod(), "status": {"containerStatuses": [{"name": "worker", "state": state}], **status}}
+    created = merge(pod(), {"metadata": {"creationTimestamp": "2030-01-01T00:00:00Z"}})
+    return {**created, "status": {"containerStatuses": [{"name": "worker", "state": state}], **status}}
 
 
 def test_a_worker_has_exited_when_its_container_has_even_if_a_sidecar_runs_on():

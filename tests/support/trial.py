@@ -112,7 +112,7 @@ class Trial:
     async def _run(self, spec, given, when, interrupt, on_report):
         listener = listen_on("127.0.0.1")
         leader = f"127.0.0.1:{listener.getsockname()[1]}"
-        site = Site(self.storage, self.storage, single_host=True)
+        site = Site(self.storage, self.storage, self.storage / "cache", single_host=True)
         launches = [
             Launch(Assignment(**given, node_rank=node, leader=leader), spec, site, local_rank)
             for node in range(given["nodes"])

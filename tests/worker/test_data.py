@@ -9,6 +9,7 @@ from finetune_api.what import Data
 from finetune_worker.data.sources import SourceRows
 from finetune_worker.data.tokenising import Tokeniser
 from finetune_worker.errors import InvalidData
+from finetune_worker.places import Inputs
 from tests.support.models import CHAT_TEMPLATE, byte_tokenizer
 
 ROW = '{"prompt": "2+2?", "completion": "four"}'
@@ -30,7 +31,9 @@ def read(tmp_path):
         (tmp_path / "rows.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
         data = Data.model_validate({"train": [{"path": "rows.jsonl", **(source or {})}], **settings})
         tokenizer = byte_tokenizer(template)
-        rows = SourceRows(data, tmp_path, Tokeniser(tokenizer, [tokenizer.eos_token_id]), data.max_length)
+        rows = SourceRows(
+            data, Inputs(str(tmp_path), tmp_path), Tokeniser(tokenizer, [tokenizer.eos_token_id]), data.max_length
+        )
         read.counts = rows.counts
         return [show(tokenizer, sequence) for row in rows for sequence in row]
 

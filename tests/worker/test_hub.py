@@ -9,6 +9,7 @@ from huggingface_hub import constants
 from finetune_api.what import Model
 from finetune_worker.errors import HubUnavailable, InvalidModel
 from finetune_worker.model.files import locate
+from finetune_worker.places import Inputs
 
 
 @pytest.fixture
@@ -32,15 +33,15 @@ def hub(monkeypatch, tmp_path):
 def test_only_a_clear_no_fails_the_job(hub, tmp_path, status, error):
     hub.status = status
     with pytest.raises(error, match="org/model"):
-        locate(Model(name="org/model"), tmp_path)
+        locate(Model(name="org/model"), Inputs(str(tmp_path), tmp_path))
 
 
 def test_a_path_given_as_a_name_is_explained(hub, tmp_path):
     with pytest.raises(InvalidModel, match=r"use model\.path for a folder"):
-        locate(Model(name="./models/base"), tmp_path)
+        locate(Model(name="./models/base"), Inputs(str(tmp_path), tmp_path))
 
 
 def test_offline_mode_is_not_waited_for(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(InvalidModel, match="HF_HUB_OFFLINE"):
-        locate(Model(name="org/model"), tmp_path)
+        locate(Model(name="org/model"), Inputs(str(tmp_path), tmp_path))

@@ -19,8 +19,8 @@ from finetune_worker.model import head
 from finetune_worker.model.lora import fill_initial
 from finetune_worker.optim.schedule import learning_rate
 from finetune_worker.run_folder.checkpoint_writer import share_out
+from finetune_worker.run_folder.folder_store import FolderStore
 from finetune_worker.run_folder.manifest import list_checkpoints
-from finetune_worker.run_folder.store import Store
 from tests.support.jobs import manifest
 
 shapes = st.lists(st.integers(1, 5), max_size=3).map(tuple)
@@ -101,7 +101,7 @@ def test_replicas_share_the_writing_and_a_gap_is_noticed():
 
 @given(steps=st.lists(st.tuples(st.integers(1, 10**9), st.integers(1, 20)), unique=True, max_size=5))
 def test_checkpoints_sort_as_numbers(tmp_path_factory, steps):
-    store = Store(tmp_path_factory.mktemp("run"))
+    store = FolderStore(tmp_path_factory.mktemp("run"))
     for step, writer in steps:
         store.local_path(f"checkpoints/step-{step:08}-{writer}").mkdir(parents=True)
     assert [(name.step, name.writer) for name in list_checkpoints(store)] == sorted(steps, reverse=True)

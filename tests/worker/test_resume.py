@@ -42,7 +42,9 @@ def test_stopped_and_then_killed_it_equals_the_undisturbed_run(make_trial, engin
 
     reached = len(trial.metrics)
     resumption = trial.finish(nodes).report.resumption
-    assert 0 < resumption.step <= resumption.reached_step == reached
+    assert resumption.reached_step == reached
+    # Under ddp a survivor has saved, and it may have finished a step that rank 0 did not.
+    assert resumption.step >= reached if engine == "ddp" and nodes > 1 else 0 < resumption.step <= reached
     assert_same_run(trial, undisturbed)
 
 

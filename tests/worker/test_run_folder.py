@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from finetune_worker.errors import Overtaken, StorageUnavailable, Superseded
 from finetune_worker.run_folder.fence import Fence
-from finetune_worker.run_folder.store import Store
+from finetune_worker.run_folder.folder_store import FolderStore
 from tests.support.models import chats, write_rows
 from tests.support.trial import Trial, send
 
@@ -125,9 +125,9 @@ def test_a_file_is_created_exclusively_on_storage_without_hard_links(tmp_path, m
         raise OSError(errno.ENOTSUP, "Operation not supported")
 
     monkeypatch.setattr(Path, "hardlink_to", refuse)
-    Store(tmp_path).create("file", b"first")
+    FolderStore(tmp_path).create("file", b"first")
     with pytest.raises(FileExistsError):
-        Store(tmp_path).create("file", b"second")
+        FolderStore(tmp_path).create("file", b"second")
     assert contents(tmp_path) == {tmp_path / "file": b"first"}
 
 
@@ -146,7 +146,7 @@ def test_a_writer_that_has_been_superseded_stops_and_commits_nothing(make_trial)
     seen = {}
 
     def take_over(pids):
-        Fence.claim(Store(trial.folder), "another job", 1)
+        Fence.claim(FolderStore(trial.folder), "another job", 1)
         seen["step"] = len(trial.metrics)
 
     assert trial.attempt(2, 3, take_over).outcome.reason == "Superseded"
@@ -156,7 +156,7 @@ def test_a_writer_that_has_been_superseded_stops_and_commits_nothing(make_trial)
 
 
 def test_the_fence_lets_only_the_latest_attempt_write(tmp_path):
-    store = Store(tmp_path)
+    store = FolderStore(tmp_path)
     fences = [Fence.claim(store, "job", attempt) for attempt in range(2, 13)]
     assert [fence.writer for fence in fences] == list(range(1, 12))
     fences[-1].check()
@@ -174,7 +174,7 @@ def test_the_fence_lets_only_the_latest_attempt_write(tmp_path):
 
 
 def test_a_write_that_fails_leaves_the_old_file_and_is_a_wait(tmp_path):
-    store = Store(tmp_path)
+    store = FolderStore(tmp_path)
     store.write("file", b"old")
 
     def fill_the_disk():

@@ -1,30 +1,34 @@
 """One rank's part in an attempt: open the run, build the model, resume, train, export."""
 
 import logging
-import signal
-import threading
+import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import NoReturn
 
 from finetune_api.status import Output, SavedCheckpoint
 from finetune_worker import auto, heartbeat, host_memory, methods, strategies
 from finetune_worker.data.dataset import Dataset
 from finetune_worker.data.order import Order
-from finetune_worker.errors import InvalidModel
-from finetune_worker.group import Group
+from finetune_worker.errors import InvalidModel, JobError
+from finetune_worker.gate import Gate
+from finetune_worker.group import Group, lost_a_peer
 from finetune_worker.launch import Launch
 from finetune_worker.loop import Loop, Position
 from finetune_worker.model.blueprint import Blueprint
 from finetune_worker.model.export import export
 from finetune_worker.model.files import locate
+from finetune_worker.places import Inputs
 from finetune_worker.recorder import LeadRecorder, Recorder
-from finetune_worker.run_folder import metrics
+from finetune_worker.rescue import Rescue
 from finetune_worker.run_folder.checkpoint_reader import CheckpointReader
 from finetune_worker.run_folder.checkpoints import Checkpoints
+from finetune_worker.run_folder.fence import Fence
 from finetune_worker.run_folder.manifest import CheckpointName
 from finetune_worker.run_folder.opening import MODEL_FOLDER, RESULT_FILE, OpenRun, Result, open_run
 from finetune_worker.run_folder.store import Store
-from finetune_worker.seam import Setup
+from finetune_worker.seam import Setup, Strategy
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +38,10 @@ class Attempt:
     launch: Launch
     group: Group
     store: Store
-    # Sets fields of the RunReport.
+    # Sets fields of the node's RunReport.
     announce: Callable[..., None]
+    # Ends the process from any thread: as stopped, or with this error.
+    leave: Callable[[Exception | None], NoReturn]
 
     def run(self) -> bool:
         """True if the job has finished, False if it was asked to stop first."""
@@ -45,26 +51,37 @@ class Attempt:
             log.info("%s holds this run, finished.", self.store.uri())
             self._announce_result(opened)
             return True
+        fence = Fence(self.store, self.launch.assignment.job_uid, self.launch.assignment.attempt, opened.writer)
+        self.store.patience.before_retry = fence.check
+        try:
+            return self._train(opened, fence)
+        except Exception as error:
+            if not isinstance(error, JobError) and not lost_a_peer(error):
+                # A later writer clears files away, and that is then the cause.
+                fence.check()
+                self._keep_traceback(error, fence)
+            raise
 
+    def _train(self, run: OpenRun, fence: Fence) -> bool:
         with heartbeat.while_data_moves("loading the model"):
-            loop = self._build(opened)
-        position = self._resume(loop, opened)
-        # Until here SIGTERM has killed the rank at once, as there was nothing to save.
-        signal.signal(signal.SIGTERM, lambda *_: loop.stop_requested.set())
-        if not loop.run(position):
+            strategy = self._build(run)
+        heartbeat.begin("loading a checkpoint")
+        loop = self._resume(strategy, run, fence)
+        # Until here a signal has killed the rank at once, as there was nothing to save.
+        if not Rescue(loop, self.leave).run():
             return False
         if isinstance(loop.recorder, LeadRecorder):
             result = Result(
-                run_id=opened.identity.run_id,
+                run_id=run.identity.run_id,
                 strategy=auto.engine(self.launch.spec.strategy),
-                data=opened.data.counts,
+                data=run.data.counts,
                 progress=loop.recorder.progress,
                 checkpoint=loop.checkpoints.newest.folder,
             )
-            self._finish(opened, loop.strategy.setup.blueprint, loop.checkpoints.newest, result)
+            self._finish(run, fence, strategy.setup.blueprint, loop.checkpoints.newest, result)
         return True
 
-    def _build(self, run: OpenRun) -> Loop:
+    def _build(self, run: OpenRun) -> Strategy:
         spec, group = self.launch.spec, self.group
         engine, dtype = auto.engine(spec.strategy), auto.dtype(spec.strategy, group.device)
         self.announce(strategy=engine, data=run.data.counts)
@@ -72,55 +89,55 @@ class Attempt:
         strategy = strategies.load(engine)
         if strategy.shards_weights(spec.strategy):
             host_memory.return_freed_blocks(group.device)
-        blueprint = Blueprint(spec, locate(spec.model, self.launch.site.inputs, run.identity.model_commit))
+        inputs = Inputs.of(self.launch, self.store.patience)
+        blueprint = Blueprint(spec, locate(spec.model, inputs, run.identity.model_commit))
         if run.data.largest_id >= (vocabulary := blueprint.config.get_text_config().vocab_size):
             raise InvalidModel(
                 f"The tokenizer of {blueprint.files.source} gives the token {run.data.largest_id}, but the model has "
                 f"only {vocabulary} embeddings. Use the tokenizer that belongs to the model."
             )
-        dataset = Dataset(self.store, run.identity.data_key)
-        return Loop(
-            strategy(Setup(spec, group, blueprint, dtype, run.data.longest_sequence)),
-            methods.create(spec),
-            dataset,
-            Order(len(dataset), spec.training, spec.data.shuffle),
-            auto.micro_batch_tokens(spec.strategy, group.device),
-            Checkpoints(
-                self.store,
-                run.fence,
-                group,
-                run.identity.run_id,
-                blueprint.trainable,
-                spec.checkpoint.keep,
-                self.announce,
-            ),
-            Recorder(),
-            threading.Event(),
+        return strategy(Setup(spec, group, blueprint, dtype, run.data.longest_sequence))
+
+    def _resume(self, strategy: Strategy, run: OpenRun, fence: Fence) -> Loop:
+        spec, assignment, group, store = self.launch.spec, self.launch.assignment, self.group, self.store
+        trainable = strategy.setup.blueprint.trainable
+        checkpoints = Checkpoints(
+            store, fence, group, run.identity, trainable, strategy.state, spec.checkpoint, self.announce
         )
-
-    def _resume(self, loop: Loop, run: OpenRun) -> Position:
-        heartbeat.begin("loading a checkpoint")
-        assignment = self.launch.assignment
-        checkpoint = loop.checkpoints.restore(loop.strategy.state(), expected=assignment.has_checkpoint)
-        position = Position.of(checkpoint, loop.strategy.setup.dtype)
+        checkpoint = checkpoints.restore(expected=assignment.has_checkpoint)
+        position = Position.of(checkpoint, strategy.setup.dtype)
         if checkpoint:
-            loop.strategy.restored(position.updates)
+            strategy.restored(position.updates)
             log.info("Resuming from step %d.", position.step)
-        if self.group.leads:
-            history = checkpoint.read_head(metrics.FILE) if checkpoint else b""
-            total_steps = loop.order.total_steps
-            loop.recorder = LeadRecorder(self.store, run, history, assignment.attempt, total_steps, self.announce)
-        return position
+        dataset = Dataset(store, run.identity.data_key)
+        order = Order(len(dataset), spec.training, spec.data.shuffle)
+        history = checkpoint.history() if checkpoint else b""
+        recorder = (
+            LeadRecorder(store, fence, run, history, assignment.attempt, order.total_steps, self.announce)
+            if group.leads
+            else Recorder(history, assignment.attempt, run.writer)
+        )
+        tokens, gate = auto.micro_batch_tokens(spec.strategy, group.device), Gate(position.step)
+        return Loop(strategy, methods.create(spec), dataset, order, tokens, checkpoints, recorder, position, gate)
 
-    def _finish(self, run: OpenRun, blueprint: Blueprint, checkpoint: CheckpointName, result: Result) -> None:
+    def _finish(
+        self, run: OpenRun, fence: Fence, blueprint: Blueprint, checkpoint: CheckpointName, result: Result
+    ) -> None:
         self.announce(stage="Exporting")
         heartbeat.begin("exporting the model")
-        run.fence.check()
+        fence.check()
         self.store.remove(MODEL_FOLDER)
         export(blueprint, CheckpointReader(self.store, checkpoint), run.data.turn_end_ids, self.store, MODEL_FOLDER)
-        run.fence.check()
+        fence.check()
         self.store.write(RESULT_FILE, result.model_dump_json(indent=2, exclude_none=True).encode())
         self._announce_result(result)
+
+    def _keep_traceback(self, error: Exception, fence: Fence) -> None:
+        """A pod's log goes with the pod."""
+        name = f"tracebacks/writer-{fence.writer}-rank-{self.group.rank}.txt"
+        with suppress(JobError):
+            self.store.write(name, "".join(traceback.format_exception(error)).encode(errors="replace"))
+            error.add_note(f"The traceback is in {self.store.uri(name)}.")
 
     def _announce_result(self, result: Result) -> None:
         self.announce(

@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -32,6 +32,27 @@ def claim_device(launch: Launch) -> tuple[torch.device, str]:
     if index == 0:
         log.warning("%d ranks share %d GPUs, which NCCL refuses, so they use the slower gloo.", neighbours, gpus)
     return device, "gloo"
+
+
+class SideStream:
+    """Lets another thread read a GPU's memory as of the last `mark`, even if its main stream is stuck."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._event: torch.cuda.Event | None = None
+
+    def mark(self) -> None:
+        if self._stream is not None:
+            self._event = torch.cuda.current_stream().record_event()
+
+    def entered(self) -> AbstractContextManager[object]:
+        if self._stream is None:
+            return nullcontext()
+        # Each thread has a current device of its own.
+        torch.cuda.set_device(self._stream.device)
+        if self._event is not None:
+            self._stream.wait_event(self._event)
+        return torch.cuda.stream(self._stream)
 
 
 def _usable_cores() -> int:

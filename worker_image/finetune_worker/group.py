@@ -4,6 +4,7 @@ import os
 import re
 import socket
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 # The agents detect hangs from heartbeats, so a collective may wait as long as a slow peer needs.
 COLLECTIVE_TIMEOUT = timedelta(days=1)
+_ALARM = "finetune/alarm"
 
 
 class Channel:
@@ -37,6 +39,10 @@ class Channel:
         received: list[Any] = [None]
         dist.scatter_object_list(received, values, src=0, group=self._group)
         return received[0]
+
+    def barrier(self) -> None:
+        # Not dist.barrier, which picks a GPU to run on.
+        dist.all_reduce(torch.zeros(1), group=self._group)
 
     def exchange(self, value: T) -> list[T]:
         values: list[Any] = [None] * dist.get_world_size()
@@ -91,11 +97,24 @@ class Group:
             default_pg_timeout=COLLECTIVE_TIMEOUT, default_pg_nccl_timeout=COLLECTIVE_TIMEOUT
         )
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=COLLECTIVE_TIMEOUT)
+        # The main thread's until training begins, and the rescue's from then on.
         self.control = Channel()
+        self._store: Any = store
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
+
+    def raise_alarm(self) -> None:
+        """Ends every rank's `wait_for_alarm`, whatever its main thread is doing."""
+        self._store.set(_ALARM, "1")
+
+    def wait_for_alarm(self) -> None:
+        # A connection of its own, since a wait blocks it.
+        store = self._store.clone()
+        while not store.check([_ALARM]):
+            with suppress(dist.DistStoreError):
+                store.wait([_ALARM], COLLECTIVE_TIMEOUT)
 
     def sum(self, value: torch.Tensor, flags: Sequence[bool]) -> tuple[float, list[bool]]:
         """Adds a scalar over the ranks and, in the same collective, learns which flags any rank has raised."""
@@ -104,6 +123,15 @@ class Group:
         dist.all_reduce(together)
         total, *counts = together.tolist()
         return total, [count > 0 for count in counts]
+
+
+def collectives_begun() -> int:
+    """In the groups that span all ranks, so that the ranks' counts can be compared."""
+    groups: list[tuple[Any, Any]] = list(dist.distributed_c10d._world.pg_group_ranks.items())
+    everyone = max((len(ranks) for _, ranks in groups), default=0)
+    # A group that this rank is not in is there as a number.
+    whole = (group for group, ranks in groups if len(ranks) == everyone and not isinstance(group, int))
+    return sum(group._get_sequence_number_for_group() for group in whole)
 
 
 def lost_a_peer(error: BaseException) -> bool:

@@ -5,9 +5,17 @@ import logging
 import signal
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from finetune_api.messages import Assignment
 from finetune_api.spec import Spec
+
+# Save the last step together, and stop.
+DRAIN = signal.SIGTERM
+# The group is broken: save what can be saved alone, and stop.
+ABORT = signal.SIGUSR1
+SHOW_STACK = signal.SIGUSR2
+PULSE_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -16,8 +24,10 @@ class Site:
 
     # Holds the run folders.
     storage: Path
-    # What relative paths in the spec start from.
-    inputs: Path
+    # What relative paths in the spec start from. Absent: the root of the job's storage.
+    inputs: Path | None
+    # For copies of what is in a bucket.
+    cache: Path
     # All the job's nodes are processes on this machine, and share its cores and GPUs.
     single_host: bool
 
@@ -41,6 +51,20 @@ class Launch:
 @dataclass(frozen=True)
 class Beat:
     activity: str | None
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """The rank's process runs, whether or not it gets anywhere."""
+
+    collectives: int
+
+
+@dataclass(frozen=True)
+class Announcement:
+    """New values for fields of the node's RunReport."""
+
+    fields: dict[str, Any]
 
 
 def die_with_parent() -> None:

@@ -3,27 +3,28 @@
 import math
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from finetune_worker import heartbeat, seeds
-from finetune_worker.data.batches import micro_batches
+from finetune_worker.data.batches import MicroBatch, micro_batches
 from finetune_worker.data.dataset import Dataset
 from finetune_worker.data.order import Order
 from finetune_worker.errors import Diverged
+from finetune_worker.gate import Gate
 from finetune_worker.optim.loss_scale import LossScale
 from finetune_worker.optim.schedule import learning_rate
 from finetune_worker.recorder import Recorder
 from finetune_worker.run_folder.checkpoint_reader import CheckpointReader
 from finetune_worker.run_folder.checkpoints import Checkpoints
+from finetune_worker.run_folder.shelf import Mark
 from finetune_worker.seam import Method, Strategy
 
 
 @dataclass
 class Position:
-    """What a checkpoint holds besides tensors."""
-
     loss_scale: LossScale
     step: int = 0
     updates: int = 0
@@ -46,28 +47,36 @@ class Loop:
     micro_batch_tokens: int
     checkpoints: Checkpoints
     recorder: Recorder
-    stop_requested: threading.Event
+    at: Position
+    gate: Gate
+    stop_requested: threading.Event = field(default_factory=threading.Event)
 
-    def run(self, at: Position) -> bool:
+    def run(self) -> bool:
         """Trains to the end, or until any rank is asked to stop. Either way its last step is saved. True at the end."""
-        every_steps = self.strategy.setup.spec.checkpoint.every_steps
-        stopping = False
+        stopping = save_is_due = False
         try:
-            while at.step < self.order.total_steps and not stopping:
-                stopping, save_is_due = self._step(at)
-                last = stopping or at.step == self.order.total_steps
-                if last or save_is_due or (every_steps and at.step % every_steps == 0):
-                    state, history = self.strategy.state(), self.recorder.history()
-                    self.checkpoints.save(at.step, at.updates, at.loss_scale.to_extra(), state, history)
+            while self.at.step < self.order.total_steps and not stopping:
+                if save_is_due:
+                    self.checkpoints.save_in_background(self.mark())
+                stopping, save_is_due = self._step(self.at.step + 1)
         except Diverged:
             self.checkpoints.wait()
+            self.recorder.close()
             raise
-        self.checkpoints.wait()
-        return at.step >= self.order.total_steps
+        self.save_last_step()
+        return self.at.step >= self.order.total_steps
 
-    def _step(self, at: Position) -> list[bool]:
-        strategy, spec, group = self.strategy, self.strategy.setup.spec, self.strategy.setup.group
-        step, began, scale = at.step + 1, time.monotonic(), at.loss_scale.factor
+    def save_last_step(self) -> None:
+        self.checkpoints.save(self.mark())
+        self.recorder.close()
+
+    def mark(self) -> Mark:
+        return Mark(self.at.step, self.at.updates, self.at.loss_scale.to_extra(), self.recorder.history())
+
+    def _step(self, step: int) -> list[bool]:
+        strategy, spec, group, at = self.strategy, self.strategy.setup.spec, self.strategy.setup.group, self.at
+        began, scale = time.monotonic(), at.loss_scale.factor
+        self.gate.begin(step)
         heartbeat.begin(f"training step {step}")
         torch.manual_seed(seeds.derive("step", spec.training.seed, step, strategy.data_rank))
         rows = [self.dataset[index] for index in self.order.rows_of(step)]
@@ -75,22 +84,28 @@ class Loop:
         batches = micro_batches(rows, strategy.data_rank, strategy.data_size, max_tokens, group.device)
         loss_of = self.method.loss_function(rows)
 
-        share = strategy.accumulate(batches, lambda log_probs, batch: loss_of(log_probs, batch) * scale)
-        # The flags travel with the loss, so that all ranks act on them after the same step.
-        save_is_due = self.checkpoints.idle_seconds() >= spec.checkpoint.every_seconds and group.leads
-        loss, flags = group.sum(share / scale, [self.stop_requested.is_set(), save_is_due])
-        if not math.isfinite(loss):
-            raise _diverged("loss", loss, step)
+        def scaled_loss(log_probs: Tensor, batch: MicroBatch) -> Tensor:
+            # A step that has been abandoned would only slow the save down.
+            self.gate.pause_if_closed_to(step)
+            return loss_of(log_probs, batch) * scale
 
-        rate = learning_rate(spec, step, self.order.total_steps)
-        norm = strategy.update(rate, scale)
-        if updated := math.isfinite(norm):
-            at.updates += 1
-            at.loss_scale.count_clean_step()
-        elif not at.loss_scale.absorb_overflow():
-            raise _diverged("gradient's norm", norm, step)
-        at.step = step
-        self.recorder.finished(step, rows, loss, norm if updated else None, rate, time.monotonic() - began)
+        share = strategy.accumulate(batches, scaled_loss)
+        # The flags travel with the loss, so that all ranks act on them after the same step.
+        save_is_due = self.checkpoints.is_due(step) and group.leads
+        loss, flags = group.sum(share / scale, [self.stop_requested.is_set(), save_is_due])
+        with self.gate.updating(step):
+            if not math.isfinite(loss):
+                raise _diverged("loss", loss, step)
+            rate = learning_rate(spec, step, self.order.total_steps)
+            norm = strategy.update(rate, scale)
+            self.checkpoints.note_update()
+            if updated := math.isfinite(norm):
+                at.updates += 1
+                at.loss_scale.count_clean_step()
+            elif not at.loss_scale.absorb_overflow():
+                raise _diverged("gradient's norm", norm, step)
+            at.step = step
+            self.recorder.finished(step, rows, loss, norm if updated else None, rate, time.monotonic() - began)
         return flags
 
 

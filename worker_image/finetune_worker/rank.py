@@ -1,92 +1,110 @@
 """The processes that an agent forks: a rank, and the one that fetches the model beforehand."""
 
+import faulthandler
 import logging
 import os
 import signal
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import torch
 
-from finetune_api.messages import MAX_MESSAGE_LENGTH, Outcome, RunReport
-from finetune_worker import heartbeat
+from finetune_api.messages import MAX_MESSAGE_LENGTH, Outcome
+from finetune_worker import heartbeat, places
 from finetune_worker.attempt import Attempt
 from finetune_worker.errors import JobError, first_line
-from finetune_worker.group import Group, lost_a_peer
-from finetune_worker.launch import Beat, Launch, die_with_parent, log_as, name_process
+from finetune_worker.group import Group, collectives_begun, lost_a_peer
+from finetune_worker.launch import (
+    DRAIN,
+    PULSE_SECONDS,
+    SHOW_STACK,
+    Announcement,
+    Beat,
+    Launch,
+    Pulse,
+    die_with_parent,
+    log_as,
+    name_process,
+)
 from finetune_worker.model.files import locate
 from finetune_worker.recorder import progress_log
 from finetune_worker.run_folder import identity
-from finetune_worker.run_folder.store import Store
 
 log = logging.getLogger(__name__)
 
 
 class _Link:
-    """To the agent. The saving thread uses it too."""
+    """To the agent, from any thread."""
 
-    def __init__(self, connection: Connection, leads: bool) -> None:
-        self._connection, self._leads = connection, leads
+    def __init__(self, connection: Connection, rank: int) -> None:
+        self._connection, self._rank = connection, rank
         self._lock = threading.RLock()
-        self._report = RunReport()
 
-    def send(self, message: Beat | RunReport | Outcome) -> None:
+    def send(self, message: Beat | Pulse | Announcement | Outcome) -> None:
         with self._lock:
             self._connection.send(message)
 
     def announce(self, **fields: Any) -> None:
-        if self._leads:
-            with self._lock:
-                self._report = self._report.model_copy(update=fields)
-                self.send(self._report)
+        self.send(Announcement(fields))
+
+    def pulse(self) -> NoReturn:
+        collectives = 0
+        while True:
+            # A group that is only half made has no count yet.
+            with suppress(RuntimeError):
+                collectives = collectives_begun()
+            self.send(Pulse(collectives))
+            time.sleep(PULSE_SECONDS)
+
+    def leave(self, ending: Outcome | Exception | None) -> NoReturn:
+        outcome = _outcome_of(ending, self._rank) if isinstance(ending, Exception) else ending
+        with self._lock:
+            self.send(outcome or Outcome(kind="Stopped"))
+            sys.stdout.flush()
+            sys.stderr.flush()
+            # Tearing down a process group can hang when a peer has gone.
+            os._exit(0 if outcome and outcome.kind == "Succeeded" else 1)
 
 
 def train(launch: Launch, connection: Connection, listener: socket.socket | None) -> NoReturn:
     link = _enter(launch, connection, f"rank-{launch.rank}")
     try:
         heartbeat.begin("waiting for the other ranks to join")
-        finished = Attempt(launch, Group(launch, listener), _store(launch), link.announce).run()
-        outcome = Outcome(kind="Succeeded" if finished else "Stopped")
+        group = Group(launch, listener)
+        store = places.run_folder(launch, on_wait=lambda cause: link.announce(waiting=cause))
+        finished = Attempt(launch, group, store, link.announce, link.leave).run()
     except Exception as error:
-        outcome = _outcome_of(error, launch.rank)
-    _leave(link, outcome)
+        link.leave(error)
+    link.leave(Outcome(kind="Succeeded") if finished else None)
 
 
 def prepare(launch: Launch, connection: Connection, listener: None) -> NoReturn:
     link = _enter(launch, connection, "prepare")
     # The attempt will meet the same problem, and report it.
     with suppress(JobError):
-        recorded = identity.read(_store(launch))
-        locate(launch.spec.model, launch.site.inputs, recorded.commit_for(launch.spec) if recorded else None)
-    _leave(link, Outcome(kind="Succeeded"))
-
-
-def _store(launch: Launch) -> Store:
-    return Store(launch.site.storage / launch.assignment.job_name)
+        recorded = identity.read(places.run_folder(launch))
+        locate(launch.spec.model, places.Inputs.of(launch), recorded.commit_for(launch.spec) if recorded else None)
+    link.leave(Outcome(kind="Succeeded"))
 
 
 def _enter(launch: Launch, connection: Connection, name: str) -> _Link:
     die_with_parent()
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(DRAIN, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    faulthandler.enable()
+    faulthandler.register(SHOW_STACK)
     name_process(name)
     log_as(name, logging.INFO if launch.rank == 0 else logging.WARNING)
     progress_log.disabled = launch.site.single_host
-    link = _Link(connection, leads=launch.rank == 0)
+    link = _Link(connection, launch.rank)
     heartbeat.listen(lambda activity: link.send(Beat(activity)))
+    threading.Thread(target=link.pulse, daemon=True).start()
     return link
-
-
-def _leave(link: _Link, outcome: Outcome) -> NoReturn:
-    link.send(outcome)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    # Tearing down a process group can hang when a peer has gone.
-    os._exit(0 if outcome.kind == "Succeeded" else 1)
 
 
 def _outcome_of(error: Exception, rank: int) -> Outcome:
@@ -102,5 +120,6 @@ def _outcome_of(error: Exception, rank: int) -> Outcome:
             f"full, or shard the model with strategy.type: fsdp. {first_line(error)}"
         )
         return Outcome(kind="Failed", reason="OutOfMemory", message=message)
-    message = f"Rank {rank} raised {type(error).__name__}: {first_line(error)}"
+    where = next(reversed(getattr(error, "__notes__", [])), "")
+    message = f"Rank {rank} raised {type(error).__name__}: {first_line(error).rstrip('.')}. {where}".strip()
     return Outcome(kind="Failed", reason="Crashed", message=message[:MAX_MESSAGE_LENGTH])

@@ -77,7 +77,7 @@ spec:
                     maxLength: 4096
                     minLength: 1
                     type: string
-                    description: A folder with a transformers model and its tokenizer, relative to the storage root.
+                    description: 'A folder with a transformers model and its tokenizer: an s3:// URI, or relative to the storage root.'
                 type: object
                 x-kubernetes-validations:
                 - message: set exactly one of name and path
@@ -90,7 +90,7 @@ spec:
                     items:
                       properties:
                         path:
-                          description: A JSON Lines file in UTF-8, relative to the storage root.
+                          description: 'A JSON Lines file in UTF-8: an s3:// URI, or relative to the storage root.'
                           maxLength: 4096
                           minLength: 1
                           type: string
@@ -286,13 +286,21 @@ spec:
               storage:
                 properties:
                   claimName:
-                    description: A PersistentVolumeClaim in the job's namespace that every node can mount (ReadWriteMany for several nodes). The run folder is <claim>/<job name>.
                     maxLength: 253
                     minLength: 1
                     type: string
-                required:
-                - claimName
+                    description: A PersistentVolumeClaim in the job's namespace that every node can mount (ReadWriteMany for several nodes). The run folder is <claim>/<job name>.
+                  uri:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: s3://bucket/prefix. The run folder is <uri>/<namespace>/<job name>. The workers take their credentials and any other endpoint from the AWS_* variables.
                 type: object
+                x-kubernetes-validations:
+                - message: set exactly one of claimName and uri
+                  rule: has(self.claimName) != has(self.uri)
+                - message: uri should be s3://bucket or s3://bucket/prefix
+                  rule: "!has(self.uri) || self.uri.matches('^s3://[-.A-Za-z0-9_]+(/[^/]+)*/?$')"
                 description: Where the run folder is, and what relative paths start from. Required on a cluster.
               strategy:
                 properties:
@@ -420,6 +428,17 @@ spec:
                     maximum: 4096
                     minimum: 1
                     type: integer
+                  minNodes:
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                    description: 'Below `nodes`, it makes the job elastic: it trains on as few as this while the other pods are missing.'
+                  settleSeconds:
+                    default: 15
+                    description: How long further pods must have been ready before an elastic job regroups to take them in.
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
                   processesPerNode:
                     maximum: 256
                     minimum: 1
@@ -484,8 +503,12 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
+                x-kubernetes-validations:
+                - message: minNodes cannot be more than nodes
+                  rule: '!has(self.minNodes) || self.minNodes <= self.nodes'
                 default:
                   nodes: 1
+                  settleSeconds: 15
                   resources:
                     limits: {}
                     requests: {}
@@ -821,6 +844,39 @@ spec:
                     format: date-time
                     type: string
                     description: The end of the present back-off.
+                  refillAt:
+                    format: date-time
+                    type: string
+                    description: When to try again for a pod that exited before it could join the attempt.
+                  settledAt:
+                    format: date-time
+                    type: string
+                    description: When an elastic job stops waiting for more pods, and starts or regroups with those that are ready.
+                  suspects:
+                    default: []
+                    description: Nodes that have lately failed the job or gone silent.
+                    items:
+                      properties:
+                        node:
+                          description: The node's name.
+                          type: string
+                        failures:
+                          default: 0
+                          description: The job's failures that began there.
+                          type: integer
+                        avoided:
+                          default: false
+                          description: Whether new pods are kept off it.
+                          type: boolean
+                        until:
+                          description: When this is forgotten.
+                          format: date-time
+                          type: string
+                      required:
+                      - node
+                      - until
+                      type: object
+                    type: array
                   fruitlessPreemptions:
                     default: 0
                     description: Preemptions since the last new checkpoint or edit.

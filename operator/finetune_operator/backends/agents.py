@@ -8,6 +8,7 @@ import aiohttp
 
 from finetune_api.messages import Report
 from finetune_api.status import Cause
+from finetune_operator.lifecycle.seen import UNREACHABLE
 
 _RETRY_SECONDS = (0.1, 2.0)
 # An agent takes a moment to listen after its container has started.
@@ -49,7 +50,7 @@ class Agents:
                 silence = time.monotonic() - heard_at
                 if silence > _PATIENCE_SECONDS and name not in self.unreachable:
                     message = f"Worker {name} does not answer at {url}. Check its node, and any network policy."
-                    self.unreachable[name] = Cause(kind="Waiting", reason="AgentUnreachable", message=message)
+                    self.unreachable[name] = Cause(kind="Waiting", reason=UNREACHABLE, message=message)
                     self._wake()
                 await asyncio.sleep(_RETRY_SECONDS[name in self.unreachable])
                 continue

@@ -106,8 +106,9 @@ class ClusterBackend:
         pods = f"{self._core_path}/pods"
         try:
             match action:
-                case Create(name, assignment):
-                    await self._kube.call("POST", pods, worker_pod(job, name, assignment), fieldValidation="Strict")
+                case Create(name, assignment, avoid):
+                    pod = worker_pod(job, name, assignment, avoid)
+                    await self._kube.call("POST", pods, pod, fieldValidation="Strict")
                 case Assign(name, assignment):
                     patch = {"metadata": {"annotations": {ASSIGNMENT_ANNOTATION: assignment.to_json()}}}
                     await self._kube.call("PATCH", f"{pods}/{name}", patch)

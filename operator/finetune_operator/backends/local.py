@@ -104,6 +104,7 @@ class LocalBackend:
                 "TERMINATION_FILE": self._file(name, "final"),
                 "STORAGE": self._folders.storage,
                 "INPUTS": self._folders.inputs,
+                "CACHE": self._folders.scratch / "cache",
                 "ADDRESS": _LOOPBACK,
                 "SOCKET_FD": listener.fileno(),
                 "PARENT_PID": os.getpid(),
@@ -140,6 +141,6 @@ async def _end(node: _Node) -> None:
 def _worker(name: str, node: _Node) -> Worker:
     code = node.process.returncode
     if code is None:
-        return Worker(name, "running", _LOOPBACK, node.told)
+        return Worker(name, "running", _LOOPBACK, told=node.told)
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
     return Worker(name, "exited", exit_code=128 - code if code < 0 else code, exit_description=how)

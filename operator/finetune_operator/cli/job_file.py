@@ -40,7 +40,8 @@ def load_job(path: Path, overrides: list[str]) -> FineTuneJob:
     unknown = [str(key) for key in document if key not in _TOP_LEVEL]
     if isinstance(metadata, dict):
         unknown += [f"metadata.{key}" for key in metadata if key not in _METADATA]
-        document["metadata"] = {"uid": str(uuid.uuid4()), **{key: metadata[key] for key in metadata.keys() & {"name"}}}
+        kept = {key: metadata[key] for key in ("name", "namespace") if metadata.get(key) is not None}
+        document["metadata"] = {"uid": str(uuid.uuid4()), **kept}
     document.pop("status", None)
     problems = [f"{key}: unknown field" for key in unknown]
     try:

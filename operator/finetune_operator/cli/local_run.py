@@ -32,8 +32,8 @@ class Ending:
 
 
 def _without_pod_fields(job: FineTuneJob) -> FineTuneJob:
-    workers = job.spec.workers
-    local = Workers().model_copy(update={"nodes": workers.nodes, "processes_per_node": workers.processes_per_node})
+    kept = ("nodes", "min_nodes", "settle_seconds", "processes_per_node")
+    local = Workers().model_copy(update={name: getattr(job.spec.workers, name) for name in kept})
     return job.model_copy(update={"spec": job.spec.model_copy(update={"workers": local})})
 
 

@@ -36,7 +36,9 @@ def run(
         list[str] | None,
         typer.Option("--set", metavar="PATH=VALUE", help="Set a field below spec, such as training.learningRate=1e-4."),
     ] = None,
-    storage: Annotated[Path, typer.Option(metavar="DIR", help="The run folder is DIR/<job name>.")] = Path("runs"),
+    storage: Annotated[
+        Path, typer.Option(metavar="DIR", help="Stands in for the claim: the run folder is DIR/<job name>.")
+    ] = Path("runs"),
     output: Annotated[
         OutputFormat | None, typer.Option("--output", "-o", help="Print the final status on stdout.")
     ] = None,
@@ -59,8 +61,10 @@ def run(
 def _require_runnable(job: FineTuneJob, storage: Path) -> None:
     if job.spec.suspend:
         _refuse("spec.suspend is true, so there is nothing to run. Add --set suspend=false.")
-    if not all(map(importlib.util.find_spec, ("torch", "transformers", "peft", "pyarrow", "xxhash"))):
+    if not all(map(importlib.util.find_spec, ("boto3", "torch", "transformers", "peft", "pyarrow", "xxhash"))):
         _refuse("Running a job needs the training libraries. Install finetune-operator with its extra: [worker].")
+    if job.spec.storage and job.spec.storage.uri:
+        return
     # On a cluster the job would wait for its storage. Here it is a wrong argument.
     folder = storage.absolute() / job.metadata.name
     existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))

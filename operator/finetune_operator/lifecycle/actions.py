@@ -6,7 +6,7 @@ from typing import Any
 from finetune_api.job import FineTuneJob
 from finetune_api.messages import Assignment
 from finetune_api.status import Group, Status
-from finetune_operator.lifecycle import budget, phases
+from finetune_operator.lifecycle import budget, phases, suspects
 from finetune_operator.lifecycle.decision import Action, Assign, Create, Delete
 from finetune_operator.lifecycle.seen import Seen, Worker
 
@@ -28,9 +28,10 @@ def actions_for(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> 
             actions.append(Delete(worker.name))
     # A pod made while an edit or a suspension drains the attempt might only have to be deleted again.
     outdated = job.spec.suspend or (state.group and state.group.how != job.spec.how_digest)
-    if not backs_off and not outdated and (missing := [name for name in state.roster if name not in seen.workers]):
+    pauses = backs_off or (state.refill_at is not None and now < state.refill_at)
+    if not pauses and not outdated and (missing := [name for name in state.roster if name not in seen.workers]):
         wait = _assignment(job, "wait", spec=_workers_spec(job))
-        actions += [Create(name, wait) for name in missing]
+        actions += [Create(name, wait, suspects.avoided(status, now)) for name in missing]
     return actions
 
 
@@ -52,7 +53,8 @@ def _instruct(job: FineTuneJob, status: Status, group: Group, worker: Worker) ->
 
 
 def _assignment(job: FineTuneJob, order: Any, **fields: Any) -> Assignment:
-    return Assignment(order=order, job_name=job.metadata.name, job_uid=job.metadata.uid, **fields)
+    metadata = job.metadata
+    return Assignment(order=order, job_name=metadata.name, job_uid=metadata.uid, namespace=metadata.namespace, **fields)
 
 
 def _workers_spec(job: FineTuneJob) -> dict[str, Any]:

@@ -1,14 +1,16 @@
 """One pass over a job."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from finetune_api.job import FineTuneJob
 from finetune_api.messages import Report
 from finetune_api.status import Group, Status
-from finetune_operator.lifecycle import budget, ending, phases, progress, roster
+from finetune_operator.lifecycle import budget, ending, phases, progress, roster, sizing, suspects
 from finetune_operator.lifecycle.actions import actions_for
 from finetune_operator.lifecycle.decision import Decision, Event
 from finetune_operator.lifecycle.seen import Seen
+
+_REFILL_PAUSE = timedelta(seconds=30)
 
 
 def decide(job: FineTuneJob, seen: Seen, now: datetime) -> Decision:
@@ -20,8 +22,9 @@ def decide(job: FineTuneJob, seen: Seen, now: datetime) -> Decision:
         events += progress.absorb(job, status, seen)
         events += _supervise(job, status, seen, now)
     if phases.is_over(status) or (job.spec.suspend and not status.lifecycle.group):
-        status.lifecycle.roster = []
+        status.lifecycle.roster, status.lifecycle.settled_at = [], None
     else:
+        roster.vacate(job, status, suspects.relent(status, seen, now))
         roster.maintain(job, status, seen)
         events += _start_attempt(job, status, seen, now)
     events += phases.describe(job, status, seen, now)
@@ -35,47 +38,70 @@ def _note_edit(job: FineTuneJob, status: Status) -> None:
     status.observed_generation = job.metadata.generation
     if status.phase != "Succeeded":
         budget.forgive(status)
+        status.lifecycle.suspects = []
     if status.phase == "Failed":
         status.phase, status.lifecycle.setback = "Pending", None
 
 
 def _supervise(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> list[Event]:
     if not status.lifecycle.group:
-        cause = roster.exit_while_idle(status, seen)
-        return budget.charge(job, status, cause, now) if cause else []
+        return _charge_idle_exits(job, status, seen, now)
     if ending.has_succeeded(job, status, seen):
         status.phase, status.lifecycle.group, status.lifecycle.setback = "Succeeded", None, None
         return []
     verdict = ending.wind_down(job, status, seen, now)
     if not verdict:
-        return []
-    roster.vacate(job, status, verdict.lost)
+        return _charge_idle_exits(job, status, seen, now)
     status.lifecycle.group = None
-    return budget.charge(job, status, verdict.cause, now)
+    events = budget.charge(job, status, verdict.cause, now)
+    for name in verdict.silent:
+        suspects.note_silence(status, seen.workers[name], now)
+    roster.vacate(job, status, verdict.lost)
+    # The pod of a job that has failed stays where it is, for its log.
+    if verdict.culprit and not phases.is_over(status):
+        moves = suspects.blame(status, seen.workers.get(verdict.culprit), verdict.cause, now)
+        roster.vacate(job, status, [verdict.culprit] if moves else [])
+        events += moves
+    return events
+
+
+def _charge_idle_exits(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> list[Event]:
+    if not (exits := roster.exits_while_idle(status, seen)):
+        return []
+    worker, cause = exits[0]
+    if status.lifecycle.group:
+        # The job trains on without it, so it costs only a pause.
+        status.lifecycle.refill_at = now + _REFILL_PAUSE
+        events = [Event(cause.reason, cause.message, warning=True)]
+    else:
+        events = budget.charge(job, status, cause, now)
+    return events if phases.is_over(status) else events + suspects.blame(status, worker, cause, now)
 
 
 def _start_attempt(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> list[Event]:
     state = status.lifecycle
-    if state.group or budget.backs_off(status, now) or not all(roster.is_ready(name, seen) for name in state.roster):
+    if state.group or budget.backs_off(status, now) or not (members := sizing.starters(job, status, seen, now)):
         return []
-    leader: Report = seen.reports[state.roster[0]]
+    leader: Report = seen.reports[members[0]]
     state.retry_at = None
     state.group = Group(
-        members=list(state.roster),
-        leader=f"{seen.workers[state.roster[0]].address}:{leader.rendezvous_port}",
+        members=members,
+        leader=f"{seen.workers[members[0]].address}:{leader.rendezvous_port}",
         what=job.spec.what_digest,
         how=job.spec.how_digest,
     )
     status.attempt += 1
-    status.world_size = len(state.roster) * job.spec.workers.processes
-    return [Event("AttemptStarted", f"Attempt {status.attempt} is starting on {phases.size(status)}.")]
+    status.world_size = len(members) * job.spec.workers.processes
+    return [Event("AttemptStarted", f"Attempt {status.attempt} is starting on {phases.size(status, state.group)}.")]
 
 
 def _wake_at(status: Status, seen: Seen, now: datetime) -> datetime | None:
     state = status.lifecycle
     times = [
         state.retry_at,
+        state.refill_at,
+        state.settled_at,
         state.group and state.group.deadline,
-        *(worker.gone_at for worker in seen.workers.values()),
+        *(worker.gone_at or suspects.relents_at(worker) for worker in seen.workers.values()),
     ]
     return min((time for time in times if time and time > now), default=None)

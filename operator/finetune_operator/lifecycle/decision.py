@@ -11,6 +11,8 @@ from finetune_api.status import Status
 class Create:
     name: str
     assignment: Assignment
+    # Nodes to keep off.
+    avoid: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

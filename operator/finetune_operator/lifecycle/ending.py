@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from signal import SIGTERM
 from typing import Literal
 
 from finetune_api.job import FineTuneJob
-from finetune_api.messages import Outcome
 from finetune_api.status import Cause, Group, Status
+from finetune_operator.lifecycle import sizing
+from finetune_operator.lifecycle.members import TERMINATED, Member
 from finetune_operator.lifecycle.progress import leaders_report
 from finetune_operator.lifecycle.seen import Seen
 
@@ -15,13 +15,6 @@ from finetune_operator.lifecycle.seen import Seen
 ORDER_DELAY = timedelta(seconds=100)
 # The first that applies is the attempt's cause. A preemption explains the crashes around it.
 _PRECEDENCE = ("Invalid", "Preemption", "Waiting", "Failure", "Requested")
-# Only a presumption: the kubelet signals a pod first, and says that it evicted it for its own use once it has exited.
-_TERMINATED = "Terminated"
-_CAUSE_KINDS: dict[str, Literal["Invalid", "Waiting", "Failure"]] = {
-    "Invalid": "Invalid",
-    "Waiting": "Waiting",
-    "Failed": "Failure",
-}
 
 
 @dataclass(frozen=True)
@@ -29,33 +22,10 @@ class Verdict:
     cause: Cause
     # Members that cannot take part in another attempt.
     lost: list[str]
-
-
-@dataclass(frozen=True)
-class _Member:
-    name: str
-    outcome: Outcome | None
-    departure: Cause | None
-    gone: bool
-
-    @property
-    def accounted_for(self) -> bool:
-        presumed = self.departure is not None and self.departure.reason == _TERMINATED
-        return self.gone or (self.outcome is not None and not presumed)
-
-    @property
-    def broke_the_group(self) -> bool:
-        return self.outcome.kind not in ("Stopped", "Succeeded") if self.outcome else self.gone
-
-    @property
-    def causes(self) -> list[Cause]:
-        # Its part was done. Only the leader's export remains.
-        if self.outcome and self.outcome.kind == "Succeeded":
-            return []
-        causes = [self.departure] if self.departure else []
-        if self.outcome and (kind := _CAUSE_KINDS.get(self.outcome.kind)):
-            causes.append(Cause(kind=kind, reason=self.outcome.reason, message=self.outcome.message))
-        return causes
+    # Those of them that were given up, though the cluster still counts on their nodes.
+    silent: list[str]
+    # The member at which a failure began, where that is clear.
+    culprit: str | None = None
 
 
 def has_succeeded(job: FineTuneJob, status: Status, seen: Seen) -> bool:
@@ -67,69 +37,88 @@ def wind_down(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> Ve
     """Updates the group's order. The verdict waits for every member: the first to fail is often not the cause."""
     group = status.lifecycle.group
     assert group
-    members = [_member(name, status.attempt, seen, now) for name in group.members]
-    request = _request(job, group)
-    known = group.cause if group.cause and group.cause.reason != _TERMINATED else None
+    members = [Member.of(name, status.attempt, seen, now) for name in group.members]
+    request = _request(job, group) or sizing.growth(job, status, seen, now)
+    known = group.cause if group.cause and group.cause.reason != TERMINATED else None
     causes = [cause for cause in (known, *(c for member in members for c in member.causes), request) if cause]
-    if (group.what, group.how) != (job.spec.what_digest, job.spec.how_digest):
+    if _is_outdated(job, group):
         # The edit may well be the cure.
         causes = [cause for cause in causes if cause.kind != "Invalid"]
     group.cause = _foremost(causes)
 
+    deadline = now + ORDER_DELAY + timedelta(seconds=job.spec.failure_policy.grace_period_seconds)
     if group.what != job.spec.what_digest or any(member.broke_the_group for member in members):
-        _order(group, "abort", now + ORDER_DELAY)
+        _order(group, "abort", deadline)
     elif group.cause or any(member.outcome and member.outcome.kind == "Stopped" for member in members):
-        _order(group, "drain", now + ORDER_DELAY + timedelta(seconds=job.spec.failure_policy.grace_period_seconds))
+        _order(group, "drain", deadline)
 
-    silent = [member.name for member in members if not member.accounted_for]
-    if silent and not (group.deadline and now >= group.deadline):
+    silent = [member for member in members if not member.accounted_for]
+    if group.deadline and now >= group.deadline and any(_is_yet_to_be_told(member, status) for member in silent):
+        # It was the operator or the API server that let the time pass.
+        group.deadline = deadline
+    if silent and not _gives_up_on(silent, members, group, now):
         return None
-    if silent:
-        causes.append(Cause(kind="Preemption", reason="WorkerLost", message=f"Worker {silent[0]} no longer answers."))
-    lost = [member.name for member in members if member.gone or member.name in silent]
-    return Verdict(_foremost(causes) or _unexplained(members), lost)
+    return _verdict(job, causes, members, silent)
 
 
-def departure(name: str, seen: Seen) -> Cause | None:
-    """Why a worker has left or is leaving, if it is."""
-    worker, report = seen.workers.get(name), seen.reports.get(name)
-    if worker and worker.disruption:
-        return worker.disruption
-    if not worker or worker.gone_at:
-        return Cause(kind="Preemption", reason="Preempted", message=f"Worker {name} was deleted.")
-    # An agent that was still starting left no report.
-    if (report and report.terminating) or worker.exit_code == 128 + SIGTERM:
-        return Cause(kind="Preemption", reason=_TERMINATED, message=f"Worker {name} was told to terminate.")
-    if worker.state == "exited":
-        return Cause(kind="Failure", reason="WorkerExited", message=f"Worker {name} {worker.exit_description}.")
-    return None
-
-
-def _member(name: str, attempt: int, seen: Seen, now: datetime) -> _Member:
-    worker, report = seen.workers.get(name), seen.reports.get(name)
-    gone = not worker or worker.state == "exited" or (worker.gone_at is not None and now >= worker.gone_at)
-    return _Member(name, report.outcome if report and report.attempt == attempt else None, departure(name, seen), gone)
+def _is_outdated(job: FineTuneJob, group: Group) -> bool:
+    return (group.what, group.how) != (job.spec.what_digest, job.spec.how_digest)
 
 
 def _request(job: FineTuneJob, group: Group) -> Cause | None:
     if job.spec.suspend:
         return Cause(kind="Requested", reason="Suspending", message="Saving, before the workers are freed.")
-    if (group.what, group.how) != (job.spec.what_digest, job.spec.how_digest):
+    if _is_outdated(job, group):
         return Cause(kind="Requested", reason="Regrouping", message="The spec was edited: saving, to go on under it.")
     return None
+
+
+def _order(group: Group, order: Literal["drain", "abort"], deadline: datetime) -> None:
+    if group.order not in (order, "abort"):
+        group.order, group.deadline = order, deadline
+
+
+def _is_yet_to_be_told(member: Member, status: Status) -> bool:
+    group, worker = status.lifecycle.group, member.worker
+    assert group
+    assert worker
+    return worker.state == "running" and not worker.gone_at and worker.told != (group.order, status.attempt)
+
+
+def _gives_up_on(silent: list[Member], members: list[Member], group: Group, now: datetime) -> bool:
+    if not group.deadline or any(member.unasked for member in silent):
+        return False
+    # If another has been heard to stop, the fault is not the operator's own network.
+    others_are_heard = any(member.outcome for member in members)
+    return now >= group.deadline or (others_are_heard and all(m.worker and m.worker.is_unreachable for m in silent))
+
+
+def _verdict(job: FineTuneJob, causes: list[Cause], members: list[Member], silent: list[Member]) -> Verdict:
+    if silent:
+        message = f"Worker {silent[0].whereabouts} no longer answers."
+        causes = [*causes, Cause(kind="Preemption", reason="WorkerLost", message=message)]
+    cause, culprit = _foremost(causes) or _unexplained(members), None
+    stragglers = [(m.outcome.straggler, m) for m in members if m.outcome and m.outcome.straggler]
+    if cause.reason == "Hang" and stragglers:
+        # The first node to give up is as likely to have been waiting for another.
+        straggler, member = min(stragglers, key=lambda pair: pair[0].innocence)
+        cause = member.failure("Hang", straggler.accusation(job.spec.failure_policy.hang_timeout_seconds))
+        culprit = member.name
+    elif cause.kind == "Failure":
+        failed = [member.name for member in members if any(own.kind == "Failure" for own in member.causes)]
+        culprit = failed[0] if len(failed) == 1 else None
+    given_up = [member.name for member in silent]
+    return Verdict(cause, [member.name for member in members if member.gone] + given_up, given_up, culprit)
 
 
 def _foremost(causes: list[Cause]) -> Cause | None:
     return min(causes, key=lambda cause: _PRECEDENCE.index(cause.kind), default=None)
 
 
-def _order(group: Group, order: Literal["drain", "abort"], deadline: datetime) -> None:
-    if group.order not in (order, "abort"):
-        group.order, group.deadline = order, min(deadline, group.deadline or deadline)
-
-
-def _unexplained(members: list[_Member]) -> Cause:
-    for member in members:
-        if member.outcome and member.outcome.kind == "PeerLost":
-            return Cause(kind="Failure", reason=member.outcome.reason, message=member.outcome.message)
+def _unexplained(members: list[Member]) -> Cause:
+    cut_off = [(m.outcome, m) for m in members if m.outcome and m.outcome.kind == "PeerLost"]
+    if cut_off:
+        # A rank that aborted says more than those that then lost it.
+        outcome, member = min(cut_off, key=lambda pair: pair[0].reason != "Crashed")
+        return member.failure(outcome.reason, outcome.message)
     return Cause(kind="Preemption", reason="Preempted", message="A rank was told to terminate.")

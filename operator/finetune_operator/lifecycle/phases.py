@@ -3,9 +3,10 @@
 from datetime import datetime
 
 from finetune_api.job import FineTuneJob
+from finetune_api.messages import Outcome
 from finetune_api.status import Cause, Condition, Group, Phase, Status
 from finetune_operator.lifecycle.decision import Event
-from finetune_operator.lifecycle.progress import leaders_report
+from finetune_operator.lifecycle.progress import leaders_report, members_reports
 from finetune_operator.lifecycle.seen import Seen
 
 _CONDITIONS = {
@@ -16,7 +17,7 @@ _CONDITIONS = {
     "Failed": ("Failed",),
 }
 # Other changes are announced by whatever decides them.
-_ANNOUNCED = ("Training", "Suspending", "Regrouping", "Suspended", "Finished")
+_ANNOUNCED = ("Training", "Suspending", "Regrouping", "Growing", "Suspended", "Finished")
 
 Words = tuple[Phase, str, str]
 
@@ -25,17 +26,18 @@ def is_over(status: Status) -> bool:
     return status.phase in ("Succeeded", "Failed")
 
 
-def size(status: Status) -> str:
-    nodes, ranks = len(status.lifecycle.roster), status.world_size
-    return f"{nodes} node{'s' * (nodes != 1)} with {ranks} rank{'s' * (ranks != 1)}"
+def size(status: Status, group: Group) -> str:
+    nodes, wanted, ranks = len(group.members), len(status.lifecycle.roster), status.world_size
+    share = f"{nodes} of {wanted} nodes" if nodes < wanted else f"{nodes} node{'s' * (nodes != 1)}"
+    return f"{share} with {ranks} rank{'s' * (ranks != 1)}"
 
 
 def describe(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> list[Event]:
     phase, reason, message = _words(job, status, seen)
     changed = reason != status.reason
     set_phase(status, (phase, reason, message), now)
-    obstacle = _obstacle(status, seen)
-    obstructed = obstacle is not None and obstacle.reason == reason
+    troubles = (_obstacle(status.lifecycle.roster, seen), _wait(job, status, seen))
+    obstructed = any(trouble and trouble.reason == reason for trouble in troubles)
     return [Event(reason, message, warning=obstructed)] if changed and (reason in _ANNOUNCED or obstructed) else []
 
 
@@ -66,7 +68,7 @@ def _words(job: FineTuneJob, status: Status, seen: Seen) -> Words:
         return _of_attempt(job, status, state.group, seen)
     if job.spec.suspend:
         return "Suspended", "Suspended", _where_it_stopped(status)
-    if trouble := _obstacle(status, seen) or state.setback:
+    if trouble := _obstacle(state.roster, seen) or state.setback:
         return "Recovering" if state.setback and _has_run(status) else "Pending", trouble.reason, trouble.message
     if all(name in seen.workers and seen.workers[name].state == "running" for name in state.roster):
         return "Starting", "Preparing", "The workers are loading their libraries and fetching the model."
@@ -76,24 +78,28 @@ def _words(job: FineTuneJob, status: Status, seen: Seen) -> Words:
 def _of_attempt(job: FineTuneJob, status: Status, group: Group, seen: Seen) -> Words:
     report, setback = leaders_report(job, status, seen), status.lifecycle.setback
     stage = report.run.stage if report else "Loading"
+    unsettled: Phase = "Recovering" if _has_run(status) else "Starting"
+    if wait := _wait(job, status, seen):
+        return unsettled, wait.reason, wait.message
     if group.cause and group.cause.kind == "Requested":
         return "Starting" if stage == "Loading" else "Running", group.cause.reason, group.cause.message
+    if group.cause and group.cause.kind == "Preemption":
+        return "Recovering", group.cause.reason, group.cause.message
     if group.order != "run":
-        if group.cause and group.cause.kind == "Preemption":
-            return "Recovering", group.cause.reason, group.cause.message
-        phase: Phase = "Recovering" if _has_run(status) else "Starting"
-        return phase, "Stopping", f"Attempt {status.attempt} is ending. Waiting to hear from each worker."
-    if obstacle := _obstacle(status, seen):
+        return unsettled, "Stopping", f"Attempt {status.attempt} is ending. Waiting to hear from each worker."
+    if obstacle := _obstacle(group.members, seen):
         return status.phase, obstacle.reason, obstacle.message
     if report is None and status.phase == "Running" and group.resumed:
         # The operator has just started, and has yet to hear from the leader.
         return "Running", str(status.reason), str(status.message)
     if stage == "Training":
-        return "Running", "Training", f"Training with {status.strategy} on {size(status)}."
+        missing = _obstacle(status.lifecycle.roster, seen)
+        why = f" {missing.message}" if missing else ""
+        return "Running", "Training", f"Training with {status.strategy} on {size(status, group)}.{why}"
     if stage == "Exporting":
         return "Running", "Exporting", "Training is done. Writing the model."
     if setback:
-        return "Recovering" if _has_run(status) else "Starting", setback.reason, setback.message
+        return unsettled, setback.reason, setback.message
     return "Starting", "Loading", "Loading the data and the model."
 
 
@@ -108,7 +114,9 @@ def _has_run(status: Status) -> bool:
     return bool(status.run_id or status.failures or status.preemptions)
 
 
-def _obstacle(status: Status, seen: Seen) -> Cause | None:
-    workers = [seen.workers.get(name) for name in status.lifecycle.roster]
-    obstacles = (worker.obstacle if worker else seen.obstacle for worker in workers)
-    return next(filter(None, obstacles), None)
+def _obstacle(names: list[str], seen: Seen) -> Cause | None:
+    return next(filter(None, map(seen.obstacle_of, names)), None)
+
+
+def _wait(job: FineTuneJob, status: Status, seen: Seen) -> Outcome | None:
+    return next(filter(None, (report.run.waiting for report in members_reports(job, status, seen))), None)

@@ -1,4 +1,4 @@
-"""Enters the leader's report in the status."""
+"""Enters the members' reports in the status."""
 
 from datetime import datetime
 
@@ -10,16 +10,26 @@ from finetune_operator.lifecycle.decision import Event
 from finetune_operator.lifecycle.seen import Seen
 
 
-def leaders_report(job: FineTuneJob, status: Status, seen: Seen) -> Report | None:
+def members_reports(job: FineTuneJob, status: Status, seen: Seen, first: int | None = None) -> list[Report]:
     group = status.lifecycle.group
     # An attempt that trains what the spec no longer says must not set runId, which would fix the new spec.
     if not group or group.what != job.spec.what_digest:
-        return None
-    report = seen.reports.get(group.members[0])
-    return report if report and report.attempt == status.attempt else None
+        return []
+    reports = map(seen.reports.get, group.members[:first])
+    return [report for report in reports if report and report.attempt == status.attempt]
+
+
+def leaders_report(job: FineTuneJob, status: Status, seen: Seen) -> Report | None:
+    return next(iter(members_reports(job, status, seen, first=1)), None)
 
 
 def absorb(job: FineTuneJob, status: Status, seen: Seen) -> list[Event]:
+    # Not only the leader saves: a survivor may.
+    saves = (report.run.checkpoint for report in members_reports(job, status, seen) if report.run.checkpoint)
+    if saved := max(saves, key=lambda checkpoint: checkpoint.step, default=None):
+        if saved.step > (status.checkpoint.step if status.checkpoint else 0):
+            budget.forgive(status)
+        status.checkpoint = saved
     report, group = leaders_report(job, status, seen), status.lifecycle.group
     if not report or not group:
         return []
@@ -27,11 +37,9 @@ def absorb(job: FineTuneJob, status: Status, seen: Seen) -> list[Event]:
     if run.resumption and not group.resumed:
         group.resumed = True
         events = _enter_resumption(status, run.resumption, run.warning)
-    if run.checkpoint and run.checkpoint.step > (status.checkpoint.step if status.checkpoint else 0):
-        budget.forgive(status)
     if run.stage != "Loading" and group.order == "run":
         status.lifecycle.setback = None
-    for name in ("run_id", "strategy", "data", "progress", "checkpoint", "output"):
+    for name in ("run_id", "strategy", "data", "progress", "output"):
         if (value := getattr(run, name)) is not None:
             setattr(status, name, value)
     _measure_goodput(status, run)

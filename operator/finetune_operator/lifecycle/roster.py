@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from finetune_api.job import FineTuneJob
 from finetune_api.spec import Spec
 from finetune_api.status import Cause, Status
-from finetune_operator.lifecycle.ending import departure
-from finetune_operator.lifecycle.seen import Seen
+from finetune_operator.lifecycle.members import departure
+from finetune_operator.lifecycle.seen import Seen, Worker
 
 
 def shape(spec: Spec) -> str:
@@ -27,8 +27,10 @@ def maintain(job: FineTuneJob, status: Status, seen: Seen) -> None:
         if not worker:
             # Otherwise it has yet to be created.
             return not name or name in members or name in seen.reports
+        if worker.gone_at:
+            return True
         # One that has crashed keeps its slot until the crash has been counted.
-        return worker.gone_at is not None or (worker.state == "exited" and not members)
+        return name not in members and (worker.is_lost or (worker.state == "exited" and not _is_ending(status)))
 
     vacate(job, status, filter(is_vacant, state.roster))
 
@@ -45,15 +47,14 @@ def vacate(job: FineTuneJob, status: Status, names: Iterable[str]) -> None:
         ]
 
 
-def exit_while_idle(status: Status, seen: Seen) -> Cause | None:
-    """Charged like the end of an attempt, or a broken image would be replaced for ever, and without a pause."""
-    exited = [name for name in status.lifecycle.roster if name in seen.workers and seen.workers[name].state == "exited"]
-    causes = (departure(name, seen) for name in exited)
-    return next((cause for cause in causes if cause and cause.kind != "Preemption"), None)
+def exits_while_idle(status: Status, seen: Seen) -> list[tuple[Worker, Cause]]:
+    """Of workers outside any attempt. Without a pause for these, a broken image would be replaced for ever."""
+    state = status.lifecycle
+    idle = [name for name in state.roster if not (state.group and name in state.group.members)]
+    exited = [worker for name in idle if (worker := seen.workers.get(name)) and worker.state == "exited"]
+    causes = [(worker, departure(worker.name, seen)) for worker in exited if not _is_ending(status)]
+    return [(worker, cause) for worker, cause in causes if cause and cause.kind != "Preemption"]
 
 
-def is_ready(name: str, seen: Seen) -> bool:
-    worker, report = seen.workers.get(name), seen.reports.get(name)
-    if not worker or not report:
-        return False
-    return worker.state == "running" and report.prepared and not worker.obstacle and not departure(name, seen)
+def _is_ending(status: Status) -> bool:
+    return status.lifecycle.group is not None and status.lifecycle.group.order != "run"

@@ -8,12 +8,20 @@ from typing import Literal
 from finetune_api.messages import Report
 from finetune_api.status import Cause
 
+UNREACHABLE = "AgentUnreachable"
+
 
 @dataclass(frozen=True)
 class Worker:
     name: str
     state: Literal["pending", "running", "exited"]
     address: str | None = None
+    node: str | None = None
+    # The cluster has stopped hearing from its node.
+    node_is_silent: bool = False
+    created_at: datetime | None = None
+    # The nodes that it was made to keep off.
+    avoids: tuple[str, ...] = ()
     # The order and the attempt of its present assignment.
     told: tuple[str, int] = ("wait", 0)
     # Set once it is being deleted: the end of its grace period.
@@ -27,6 +35,19 @@ class Worker:
     # Completes "Worker NAME …".
     exit_description: str = "exited"
 
+    @property
+    def is_unreachable(self) -> bool:
+        return self.obstacle is not None and self.obstacle.reason == UNREACHABLE
+
+    @property
+    def is_lost(self) -> bool:
+        """Either sign alone may be a fault of the control plane, while the ranks train on."""
+        return self.node_is_silent and self.is_unreachable
+
+    @property
+    def whereabouts(self) -> str:
+        return f"{self.name} on {self.node}" if self.node else self.name
+
 
 @dataclass(frozen=True)
 class Seen:
@@ -37,3 +58,6 @@ class Seen:
     # Why the last try at creating a worker failed.
     obstacle: Cause | None = None
     default_image: str | None = None
+
+    def obstacle_of(self, name: str) -> Cause | None:
+        return self.workers[name].obstacle if name in self.workers else self.obstacle

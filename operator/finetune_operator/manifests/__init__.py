@@ -8,4 +8,5 @@ Manifest = dict[str, Any]
 
 JOB_NAME_LABEL = f"{GROUP}/job-name"
 JOB_UID_LABEL = f"{GROUP}/job-uid"
+AVOIDS_ANNOTATION = f"{GROUP}/avoids"
 CONTAINER = "worker"

@@ -3,7 +3,7 @@
 from finetune_api import API_VERSION, KIND
 from finetune_api.job import FineTuneJob
 from finetune_api.messages import AGENT_PORT, ASSIGNMENT_ANNOTATION, Assignment
-from finetune_operator.manifests import CONTAINER, JOB_NAME_LABEL, JOB_UID_LABEL, Manifest
+from finetune_operator.manifests import AVOIDS_ANNOTATION, CONTAINER, JOB_NAME_LABEL, JOB_UID_LABEL, Manifest
 from finetune_operator.manifests.merge import merge
 
 STORAGE_PATH = "/storage"
@@ -14,7 +14,7 @@ _USER_ID = 10001
 _REPORT_SECONDS = 5
 
 
-def worker_pod(job: FineTuneJob, name: str, assignment: Assignment) -> Manifest:
+def worker_pod(job: FineTuneJob, name: str, assignment: Assignment, avoid: tuple[str, ...] = ()) -> Manifest:
     generated = {"metadata": {"labels": {"app.kubernetes.io/name": "finetune-worker"}}, "spec": _pod_spec(job)}
     owner = {
         "apiVersion": API_VERSION,
@@ -38,11 +38,28 @@ def worker_pod(job: FineTuneJob, name: str, assignment: Assignment) -> Manifest:
     }
     pod = merge(merge(generated, job.spec.workers.pod_template), fixed)
     pod["metadata"]["ownerReferences"] = [owner]
-    return pod
+    return _kept_off(pod, avoid) if avoid else pod
+
+
+def _kept_off(pod: Manifest, nodes: tuple[str, ...]) -> Manifest:
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    chosen = pod["spec"].get("affinity", {}).get("nodeAffinity", {}).get(required, {}).get("nodeSelectorTerms")
+    # Terms are alternatives, so each needs them all. A requirement on a field takes only one value.
+    others = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
+    terms = [{**term, "matchFields": [*term.get("matchFields", ()), *others]} for term in chosen or [{}]]
+    affinity = {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}
+    return merge(
+        pod, {"metadata": {"annotations": {AVOIDS_ANNOTATION: " ".join(nodes)}}, "spec": {"affinity": affinity}}
+    )
+
+
+def _claim(job: FineTuneJob) -> str | None:
+    assert job.spec.storage, "the schema requires it"
+    return job.spec.storage.claim_name
 
 
 def _pod_spec(job: FineTuneJob) -> Manifest:
-    assert job.spec.storage, "the schema requires it"
+    claim = _claim(job)
     assignment = {"path": "assignment", "fieldRef": {"fieldPath": f"metadata.annotations['{ASSIGNMENT_ANNOTATION}']"}}
     return {
         "containers": [_container(job)],
@@ -67,7 +84,7 @@ def _pod_spec(job: FineTuneJob) -> Manifest:
             }
         ],
         "volumes": [
-            {"name": "storage", "persistentVolumeClaim": {"claimName": job.spec.storage.claim_name}},
+            *([{"name": "storage", "persistentVolumeClaim": {"claimName": claim}}] if claim else []),
             {"name": "assignment", "downwardAPI": {"items": [assignment]}},
             {"name": "home", "emptyDir": {}},
             {"name": "tmp", "emptyDir": {}},
@@ -87,7 +104,8 @@ def _container(job: FineTuneJob) -> Manifest:
         # torch asks for the user's name, and the uid may have none.
         {"name": "USER", "value": "worker"},
     ]
-    mounts = {"storage": STORAGE_PATH, "assignment": _ASSIGNMENT_PATH, "home": _HOME, "tmp": "/tmp", "shm": "/dev/shm"}
+    mounts = {"storage": STORAGE_PATH} if _claim(job) else {}
+    mounts |= {"assignment": _ASSIGNMENT_PATH, "home": _HOME, "tmp": "/tmp", "shm": "/dev/shm"}
     return {
         "name": CONTAINER,
         "image": workers.image or job.status.worker_image,

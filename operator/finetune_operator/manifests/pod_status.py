@@ -7,7 +7,7 @@ from typing import Literal
 from finetune_api.messages import ASSIGNMENT_ANNOTATION, Assignment, Report
 from finetune_api.status import Cause
 from finetune_operator.lifecycle.seen import Worker
-from finetune_operator.manifests import CONTAINER, Manifest
+from finetune_operator.manifests import AVOIDS_ANNOTATION, CONTAINER, Manifest
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 _DISRUPTIONS = {
@@ -25,6 +25,10 @@ def worker_of(pod: Manifest) -> Worker:
         name=metadata["name"],
         state=_state(status),
         address=status.get("podIP"),
+        node=pod["spec"].get("nodeName"),
+        node_is_silent=_node_is_silent(status),
+        created_at=datetime.fromisoformat(metadata["creationTimestamp"]),
+        avoids=tuple(metadata.get("annotations", {}).get(AVOIDS_ANNOTATION, "").split()),
         told=_told(metadata),
         gone_at=datetime.fromisoformat(deleted_at) if deleted_at else None,
         disruption=_disruption(pod),
@@ -61,6 +65,13 @@ def _told(metadata: Manifest) -> tuple[str, int]:
 
 def _condition(status: Manifest, name: str, value: str) -> Manifest | None:
     return next((c for c in status.get("conditions", ()) if (c["type"], c["status"]) == (name, value)), None)
+
+
+def _node_is_silent(status: Manifest) -> bool:
+    # The node controller turns only Ready off. A kubelet would give a reason, or turn ContainersReady off too.
+    unready = _condition(status, "Ready", "False")
+    is_gated = unready is not None and unready.get("reason") == "ReadinessGatesNotReady"
+    return bool(unready and not is_gated and _condition(status, "ContainersReady", "True"))
 
 
 def _disruption(pod: Manifest) -> Cause | None:

@@ -29,7 +29,7 @@ def listen_on(address: str, port: int = 0) -> socket.socket:
 class Agent:
     def __init__(self, settings: Settings, board: Board) -> None:
         self._settings, self._board = settings, board
-        self._site = Site(settings.storage, settings.inputs or settings.storage, settings.single_host)
+        self._site = Site(settings.storage, settings.inputs, settings.cache, settings.single_host)
         self._listener = self._listen()
         self._ranks: Ranks | None = None
         self._task: asyncio.Task[None] | None = None

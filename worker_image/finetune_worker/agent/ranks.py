@@ -1,63 +1,22 @@
 """One node's ranks for one attempt: forks them, watches them, and says how they ended."""
 
 import asyncio
-import importlib
-import multiprocessing
-import multiprocessing.forkserver
-import os
+import math
 import signal
 import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
 
-from finetune_api.messages import Outcome, RunReport
-from finetune_worker.launch import Beat, Launch
+from finetune_api.messages import Outcome, RunReport, Straggler
+from finetune_worker.agent.rank_process import RankProcess
+from finetune_worker.launch import ABORT, DRAIN, SHOW_STACK, Announcement, Beat, Launch, Pulse
 
-_FORKS = multiprocessing.get_context("forkserver")
 # Once one rank has ended badly, the others get this long to show whether they were the cause.
 _SETTLE_SECONDS = 1.0
+_LOOK_SECONDS = 0.25
 # The most telling first.
 _BLAME = ("Invalid", "Waiting", "Failed", "PeerLost", "Stopped", "Succeeded")
-
-
-def warm_up(*more_modules: str) -> None:
-    """Starts the process that ranks are forked from. Call from the main thread, whose death ends that process."""
-    _FORKS.set_forkserver_preload(["finetune_worker.warm", __name__, *more_modules])
-    multiprocessing.forkserver.ensure_running()
-
-
-def _enter(entry: str, *arguments: object) -> None:
-    # By name, so that the agent need not import what the ranks run.
-    getattr(importlib.import_module("finetune_worker.rank"), entry)(*arguments)
-
-
-class _Rank:
-    def __init__(self, entry: str, launch: Launch, listener: socket.socket | None) -> None:
-        self.number = launch.rank
-        self.messages, self.sender = _FORKS.Pipe(duplex=False)
-        self.process = _FORKS.Process(target=_enter, args=(entry, launch, self.sender, listener))
-        self.activity: str | None = "starting"
-        self.last_beat = time.monotonic()
-        self.outcome: Outcome | None = None
-        self.exited = False
-
-    def signal(self, number: int) -> None:
-        if self.process.pid and not self.exited:
-            with suppress(ProcessLookupError):
-                os.kill(self.process.pid, number)
-
-    def outcome_of_exit(self) -> Outcome:
-        code = self.process.exitcode or 0
-        if code == -signal.SIGTERM:
-            return Outcome(kind="Stopped")
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        hint = " If nobody killed it, the node or the container ran out of memory." * (code == -signal.SIGKILL)
-        where = f" {self.activity}" if self.activity else ""
-        message = f"Rank {self.number} {how}{where}.{hint}"
-        # NCCL aborts a rank whose peer has gone. It still counts as a failure if no other rank has a better reason.
-        return Outcome(kind="PeerLost" if code == -signal.SIGABRT else "Failed", reason="Crashed", message=message)
 
 
 class Ranks:
@@ -69,25 +28,29 @@ class Ranks:
         entry: str = "train",
     ) -> None:
         """`listener` is where the group meets. It goes to rank 0, if that is on this node, and is closed here."""
-        self._ranks = [_Rank(entry, launch, listener if launch.rank == 0 else None) for launch in launches]
+        self._ranks = [RankProcess(entry, launch, listener if launch.rank == 0 else None) for launch in launches]
         self._listener, self._on_report = listener, on_report
         self._policy = launches[0].spec.failure_policy
+        self._report = RunReport()
         self._wake = asyncio.Event()
-        self._stopping = False
-        self._kill_at = float("inf")
+        self._draining = False
+        self._abort_at = self._kill_at = math.inf
         self._hang: Outcome | None = None
+        self._straggler: Straggler | None = None
 
     @property
     def pids(self) -> list[int]:
         return [rank.process.pid for rank in self._ranks if rank.process.pid]
 
     def drain(self) -> None:
-        """Asks the ranks to save and stop, within the grace period."""
-        self._stopping = True
+        """Asks the ranks to save together and stop, within the grace period."""
+        self._draining = True
         self._kill_within(self._policy.grace_period_seconds)
 
-    def abort(self) -> None:
-        self._kill_within(0)
+    def abort(self, after: float = 0) -> None:
+        """For a group that is broken. A rank that can save alone gets the grace period, and the others end at once."""
+        self._abort_at = min(self._abort_at, time.monotonic() + after)
+        self._kill_within(after + self._policy.grace_period_seconds)
 
     async def run(self) -> Outcome:
         try:
@@ -95,61 +58,74 @@ class Ranks:
                 await self._start(rank)
             if self._listener:
                 self._listener.close()
-            while not all(rank.exited for rank in self._ranks):
-                await self._watch()
+            while running := [rank for rank in self._ranks if not rank.exited]:
+                self._look_for_a_hang(running, time.monotonic())
+                self._send_signals(running, time.monotonic())
+                self._wake.clear()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._wake.wait(), _LOOK_SECONDS)
         finally:
             for rank in self._ranks:
                 rank.signal(signal.SIGKILL)
         outcomes = [self._hang, *(rank.outcome for rank in self._ranks)]
-        return min(filter(None, outcomes), key=lambda outcome: _BLAME.index(outcome.kind))
+        outcome = min(filter(None, outcomes), key=lambda outcome: _BLAME.index(outcome.kind))
+        return outcome.model_copy(update={"straggler": self._straggler})
 
-    async def _start(self, rank: _Rank) -> None:
+    async def _start(self, rank: RankProcess) -> None:
         # Blocks until the libraries are loaded.
         await asyncio.to_thread(rank.process.start)
         rank.sender.close()
-        rank.last_beat = time.monotonic()
+        rank.last_beat = rank.last_pulse = time.monotonic()
         loop = asyncio.get_running_loop()
         loop.add_reader(rank.messages, self._receive, rank)
         loop.add_reader(rank.process.sentinel, self._exited, rank)
 
-    async def _watch(self) -> None:
-        now = time.monotonic()
-        running = [rank for rank in self._ranks if not rank.exited]
-        silent = min((rank for rank in running if rank.activity), key=lambda rank: rank.last_beat, default=None)
-        if silent and now - silent.last_beat > self._policy.hang_timeout_seconds and not self._hang:
-            message = (
-                f"Rank {silent.number} made no progress for {self._policy.hang_timeout_seconds} s {silent.activity}. "
-                "If the work is merely slow, raise failurePolicy.hangTimeoutSeconds."
-            )
-            self._hang = Outcome(kind="Failed", reason="Hang", message=message)
-            self._kill_at = now
-        if now >= self._kill_at:
-            for rank in running:
+    def _look_for_a_hang(self, running: list[RankProcess], now: float) -> None:
+        timeout = self._policy.hang_timeout_seconds
+        if self._abort_at == math.inf and any(rank.activity and now - rank.last_beat > timeout for rank in running):
+            straggler = self._note_straggler(running, now)
+            self._hang = Outcome(kind="Failed", reason="Hang", message=straggler.accusation(timeout))
+            self.abort()
+
+    def _note_straggler(self, running: list[RankProcess], now: float) -> Straggler:
+        """Also where this node has seen no hang: another's ranks may have given up first, waiting for one here."""
+        if not self._straggler:
+            rank = min(running, key=lambda rank: rank.as_straggler(now).innocence)
+            self._straggler = rank.as_straggler(now)
+            if self._straggler.silent_seconds > self._policy.hang_timeout_seconds / 2:
+                rank.signal(SHOW_STACK)
+        return self._straggler
+
+    def _send_signals(self, running: list[RankProcess], now: float) -> None:
+        """Each time round, because a rank that has only just been forked ignores some."""
+        aborting = now >= self._abort_at
+        if aborting:
+            self._note_straggler(running, now)
+        for rank in running:
+            if now >= self._kill_at or (aborting and rank.frozen_seconds(now)):
                 rank.outcome = rank.outcome or Outcome(kind="Stopped")
                 rank.signal(signal.SIGKILL)
-        elif self._stopping:
-            # Each time round, because a rank that has only just been forked still ignores it.
-            for rank in running:
-                rank.signal(signal.SIGTERM)
-        self._wake.clear()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._wake.wait(), 0.25)
+            elif aborting or self._draining:
+                rank.signal(ABORT if aborting else DRAIN)
 
-    def _receive(self, rank: _Rank) -> None:
-        messages: Connection = rank.messages
+    def _receive(self, rank: RankProcess) -> None:
         try:
-            while messages.poll():
-                match messages.recv():
+            while rank.messages.poll():
+                message, rank.last_pulse = rank.messages.recv(), time.monotonic()
+                match message:
                     case Beat(activity):
-                        rank.activity, rank.last_beat = activity and f"while {activity}", time.monotonic()
-                    case RunReport() as report:
-                        self._on_report(report)
-                    case Outcome() as outcome:
-                        rank.outcome = outcome
+                        rank.activity, rank.last_beat = activity, rank.last_pulse
+                    case Pulse(collectives):
+                        rank.collectives = collectives
+                    case Announcement(fields):
+                        self._report = self._report.model_copy(update=fields)
+                        self._on_report(self._report)
+                    case Outcome():
+                        rank.outcome = message
         except (EOFError, OSError):
-            asyncio.get_running_loop().remove_reader(messages)
+            asyncio.get_running_loop().remove_reader(rank.messages)
 
-    def _exited(self, rank: _Rank) -> None:
+    def _exited(self, rank: RankProcess) -> None:
         loop = asyncio.get_running_loop()
         loop.remove_reader(rank.process.sentinel)
         self._receive(rank)
@@ -159,8 +135,10 @@ class Ranks:
         # Only a rank that stopped by itself has saved. One that the signal killed leaves its peers waiting.
         orderly = rank.outcome is not None and rank.outcome.kind in ("Stopped", "Succeeded")
         rank.outcome = rank.outcome or rank.outcome_of_exit()
-        if not orderly:
+        if rank.outcome.kind == "Invalid":
             self._kill_within(_SETTLE_SECONDS)
+        elif not orderly:
+            self.abort(after=_SETTLE_SECONDS)
         self._wake.set()
 
     def _kill_within(self, seconds: float) -> None:

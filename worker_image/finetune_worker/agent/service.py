@@ -13,7 +13,7 @@ from aiohttp import web
 
 from finetune_worker.agent.agent import Agent, listen_on
 from finetune_worker.agent.board import Board
-from finetune_worker.agent.ranks import warm_up
+from finetune_worker.agent.rank_process import warm_up
 from finetune_worker.agent.settings import Settings
 from finetune_worker.launch import die_with_parent, log_as, name_process
 

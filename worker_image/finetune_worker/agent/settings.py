@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from pydantic import Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from finetune_api.messages import AGENT_PORT
@@ -15,6 +16,7 @@ class Settings(BaseSettings):
     storage: Path
     # Absent: the storage root.
     inputs: Path | None = None
+    cache: Path = Field(default_factory=lambda: Path.home() / ".cache/finetune")
     # Where to listen: the pod's own address.
     address: str
     port: int = AGENT_PORT

@@ -15,6 +15,7 @@ from finetune_worker.data.formats import read_example
 from finetune_worker.data.rows import BadRow, Row, TokenSequence, count_supervised
 from finetune_worker.data.tokenising import Tokeniser
 from finetune_worker.errors import InvalidData, StorageUnavailable
+from finetune_worker.places import Inputs
 
 log = logging.getLogger(__name__)
 
@@ -22,11 +23,11 @@ _LOGGED_SKIPS = 20
 
 
 @contextmanager
-def _located(source: Source, inputs: Path) -> Iterator[Path]:
-    path = inputs / Path(source.path).expanduser()
+def _located(source: Source, inputs: Inputs) -> Iterator[Path]:
     try:
-        yield path
+        yield inputs.file(source.path)
     except (FileNotFoundError, NotADirectoryError):
+        path = inputs.resolve(source.path)
         raise InvalidData(f"{source.path}: there is no such file (looked for {path}). Correct data.train.") from None
     except (IsADirectoryError, PermissionError) as error:
         raise InvalidData(f"{source.path}: {error.strerror}. data.train needs a readable JSON Lines file.") from None
@@ -34,7 +35,7 @@ def _located(source: Source, inputs: Path) -> Iterator[Path]:
         raise StorageUnavailable(f"{source.path} cannot be read: {error.strerror}.") from None
 
 
-def fingerprint(source: Source, inputs: Path) -> str:
+def fingerprint(source: Source, inputs: Inputs) -> str:
     digest = xxhash.xxh3_128()
     with _located(source, inputs) as path, path.open("rb") as file:
         while block := file.read(2**24):
@@ -46,7 +47,7 @@ def fingerprint(source: Source, inputs: Path) -> str:
 class SourceRows:
     """Iterate once. `counts` is then complete."""
 
-    def __init__(self, data: Data, inputs: Path, tokeniser: Tokeniser, max_length: int | None) -> None:
+    def __init__(self, data: Data, inputs: Inputs, tokeniser: Tokeniser, max_length: int | None) -> None:
         self._data, self._inputs, self._tokeniser, self._max_length = data, inputs, tokeniser, max_length
         self.counts = DataCounts(rows=0)
         self._first_skip = ""

@@ -1,5 +1,6 @@
 """Finds a model's files, fetching them from the Hub if need be, and fingerprints them."""
 
+import fnmatch
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineMod
 from finetune_api.what import Model
 from finetune_worker import heartbeat
 from finetune_worker.errors import HubUnavailable, InvalidModel, JobError, StorageUnavailable, first_line
+from finetune_worker.places import Inputs
 
 _SETTINGS = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
 _SAFETENSORS = "model*.safetensors"
@@ -22,7 +24,7 @@ _SAMPLES, _SAMPLE_BYTES = 1024, 2**16
 @dataclass(frozen=True)
 class ModelFiles:
     folder: Path
-    # What `from_pretrained` takes to load them again: a Hub id with its commit, or the folder.
+    # Where they came from: a Hub id with its commit, or the folder or URI.
     source: str
     commit: str | None = None
 
@@ -45,22 +47,27 @@ def _shapes_training(path: Path) -> bool:
     return any(word in path.name for word in ("config", "token", "template", "vocab", "merges", ".model"))
 
 
-def locate(model: Model, inputs: Path, commit: str | None = None) -> ModelFiles:
+def locate(model: Model, inputs: Inputs, commit: str | None = None) -> ModelFiles:
     if model.name:
         folder = _download(model.name, commit or model.revision)
         files = ModelFiles(folder, model.name, commit=folder.name)
     else:
-        folder = (inputs / Path(str(model.path)).expanduser()).absolute()
-        files = ModelFiles(folder, str(folder))
-    _require_model(folder, f"model.name {model.name}" if model.name else f"model.path {model.path}")
+        files = ModelFiles(inputs.folder(str(model.path), _needed), inputs.resolve(str(model.path)))
+    _require_model(files, f"model.name {model.name}" if model.name else f"model.path {model.path}")
     return files
 
 
-def _require_model(folder: Path, field: str) -> None:
+def _needed(names: list[str]) -> list[str]:
+    weights = fnmatch.filter(names, _SAFETENSORS) or fnmatch.filter(names, _PICKLED)
+    return [*weights, *(name for pattern in _SETTINGS for name in fnmatch.filter(names, pattern))]
+
+
+def _require_model(files: ModelFiles, field: str) -> None:
+    folder = files.folder
     try:
         names = {path.name for path in folder.iterdir()}
     except (FileNotFoundError, NotADirectoryError):
-        raise InvalidModel(f"{field}: there is no such folder (looked for {folder}). Correct the path.") from None
+        raise InvalidModel(f"{field}: there is no such folder (looked for {files.source}). Correct the path.") from None
     except PermissionError:
         raise InvalidModel(f"{field}: the workers' user may not read {folder}.") from None
     if "config.json" not in names:

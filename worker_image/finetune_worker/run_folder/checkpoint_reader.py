@@ -24,11 +24,15 @@ class CheckpointReader:
     def check_files(self) -> None:
         """Checks all that reading the boxes does not."""
         for file, stored in self.manifest.files.items():
-            self.read_head(file)
+            self._read_head(file)
             if (size := self._store.size(f"{self.name.folder}/{file}")) != stored.size:
                 raise Damage(f"{file} has {size} bytes instead of {stored.size}")
 
-    def read_head(self, file: str) -> bytes:
+    def history(self) -> bytes:
+        """The lines of metrics up to this step."""
+        return self._read_head(next(file for file in self.manifest.files if file.endswith(".jsonl")))
+
+    def _read_head(self, file: str) -> bytes:
         stored = self.manifest.files[file]
         return bytes(self._read(file, 0, stored.head_size, stored.head_checksum))
 

@@ -63,34 +63,36 @@ class Stage:
         self._on_cuda = any(box.view.is_cuda for box in boxes)
         sizes = [box.view.numel() for box in boxes]
         memory = torch.empty(sum(sizes), dtype=torch.float32)
+        memory.numpy().fill(0)
         if self._on_cuda:
             # `pin_memory` would round the size up to a power of two.
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
         parts = zip(boxes, memory.split(sizes) if sizes else [], strict=True)
         self._copies = [Box(box.name, box.offsets, part.view(box.view.shape)) for box, part in parts]
 
-    def take(self, boxes: Sequence[Box]) -> None:
+    def take(self, boxes: Sequence[Box]) -> list[Box]:
         for copy, box in zip(self._copies, boxes, strict=True):
             copy.view.copy_(box.view, non_blocking=True)
         if self._on_cuda:
             torch.cuda.synchronize()
+        return self._copies
 
-    def write(self, store: Store, folder: str, file: str) -> WrittenShare:
-        if not self._copies:
-            return WrittenShare({}, [])
-        keys = (f"{box.name}@{','.join(map(str, box.offsets))}" for box in self._copies)
-        head = tensor_file.header(
-            {key: (tuple(box.view.shape), torch.float32) for key, box in zip(keys, self._copies, strict=True)}
-        )
-        index, position = [], len(head)
-        with store.writing(f"{folder}/{file}") as output:
-            output.write(head)
-            for box in self._copies:
-                data = tensor_file.raw_bytes(box.view)
-                output.write(data)
-                name, offsets, shape = place_of(box)
-                stored = StoredBox(offsets=offsets, shape=shape, file=file, position=position, checksum=checksum(data))
-                index.append((name, stored))
-                position += len(data)
-                heartbeat.beat()
-        return WrittenShare({file: StoredFile(size=position, head_size=len(head), head_checksum=checksum(head))}, index)
+
+def write_share(boxes: Sequence[Box], store: Store, folder: str, file: str) -> WrittenShare:
+    if not boxes:
+        return WrittenShare({}, [])
+    head = tensor_file.header(
+        {f"{box.name}@{','.join(map(str, box.offsets))}": (tuple(box.view.shape), torch.float32) for box in boxes}
+    )
+    index, position = [], len(head)
+    with store.writing(f"{folder}/{file}") as output:
+        output.write(head)
+        for box in boxes:
+            data = tensor_file.raw_bytes(box.view.detach().cpu().contiguous())
+            output.write(data)
+            name, offsets, shape = place_of(box)
+            stored = StoredBox(offsets=offsets, shape=shape, file=file, position=position, checksum=checksum(data))
+            index.append((name, stored))
+            position += len(data)
+            heartbeat.beat()
+    return WrittenShare({file: StoredFile(size=position, head_size=len(head), head_checksum=checksum(head))}, index)

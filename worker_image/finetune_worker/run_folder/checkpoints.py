@@ -1,57 +1,54 @@
-"""An attempt's checkpoints, over all its ranks: which to resume from, saving in the background, and retention."""
+"""An attempt's checkpoints, over all its ranks: which to resume from, when a save is due, and the ways to save."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from importlib.metadata import version
-from typing import Any
 
+from finetune_api import how
 from finetune_worker import heartbeat
 from finetune_worker.boxes import Box, Shape
+from finetune_worker.devices import SideStream
 from finetune_worker.errors import CheckpointsDamaged
 from finetune_worker.group import Channel, Group
-from finetune_worker.run_folder import metrics
+from finetune_worker.run_folder import identity, metrics
 from finetune_worker.run_folder.checkpoint_reader import CheckpointReader
-from finetune_worker.run_folder.checkpoint_writer import Stage, WrittenShare, cut_up, place_of, share_out, state_shapes
+from finetune_worker.run_folder.checkpoint_writer import Stage, cut_up, place_of, share_out, state_shapes, write_share
 from finetune_worker.run_folder.fence import Fence
-from finetune_worker.run_folder.manifest import (
-    CheckpointName,
-    Damage,
-    Manifest,
-    StoredFile,
-    StoredTensor,
-    checksum,
-    list_checkpoints,
-)
+from finetune_worker.run_folder.identity import Identity
+from finetune_worker.run_folder.manifest import CheckpointName, Damage
+from finetune_worker.run_folder.shelf import Mark, Shelf
 from finetune_worker.run_folder.store import Store
 
 log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    """Every rank calls the same methods in the same order."""
+    """Every rank calls the same methods in the same order, `save_alone` aside."""
 
     def __init__(
         self,
         store: Store,
         fence: Fence,
         group: Group,
-        run_id: str,
+        run: Identity,
         trainable: Mapping[str, Shape],
-        keep: int,
+        state: Callable[[], list[Box]],
+        policy: how.Checkpoint,
         announce: Callable[..., None],
     ) -> None:
-        self._store, self._fence, self._group, self._run_id = store, fence, group, run_id
-        self._shapes, self._keep, self._announce = state_shapes(trainable), keep, announce
-        self._libraries = {name: version(name) for name in ("torch", "transformers", "peft")}
+        self._store, self._fence, self._group, self._run = store, fence, group, run
+        self._shapes, self._state, self._policy, self._announce = state_shapes(trainable), state, policy, announce
+        self._shelf = Shelf(store, fence, run.run_id, self._shapes, policy.keep)
         self._channel = Channel()
+        self._stream = SideStream(group.device)
         self._thread = ThreadPoolExecutor(max_workers=1)
+        # The indices of the boxes that this rank writes.
+        self._share = self._thread.submit(self._share_out, cut_up(state()))
+        self._stage: Future[Stage] | None = None
         self._pending: Future[None] | None = None
-        self._share: list[int] = []
-        self._stage: Stage | None = None
         self._newest: CheckpointName | None = None
-        self._damaged: set[CheckpointName] = set()
         self._idle_since = time.monotonic()
 
     @property
@@ -59,109 +56,141 @@ class Checkpoints:
         assert self._newest, "nothing has been loaded or saved"
         return self._newest
 
-    def restore(self, state: list[Box], expected: bool) -> CheckpointReader | None:
-        """Fills `state` from the newest checkpoint that is whole. None means that the run has none yet."""
-        problems: list[str] = []
-        for name in self._group.control.from_leader(self._complete):
-            reader, damage = None, None
-            try:
-                reader = CheckpointReader(self._store, name)
-                if self._group.leads:
-                    reader.check_files()
-                if reader.manifest.run_id != self._run_id:
-                    raise Damage("it belongs to another run")
-                reader.fill(state)
-            except Damage as error:
-                damage = str(error)
-            if not (damage := next(filter(None, self._group.control.exchange(damage)), None)):
-                self._announce(checkpoint=name.saved_in(self._store), warning=self._warn_of(problems, name))
+    def restore(self, expected: bool) -> CheckpointReader | None:
+        """Fills the state from the newest checkpoint that is whole. None means that the run has none yet."""
+        control, problems = self._group.control, list[str]()
+        reader = None
+        for name in control.from_leader(self._shelf.complete):
+            if reader := self._load(name, problems):
                 self._newest = name
-                self._idle_since = time.monotonic()
-                return reader
-            self._damaged.add(name)
-            problems.append(f"{name.folder} is damaged: {damage}")
-        if problems or expected:
+                break
+        if not reader and (problems or expected or control.from_leader(self._fence.follows_a_save)):
             raise CheckpointsDamaged(
                 f"No checkpoint in {self._store.uri()} can be loaded ({'; '.join(problems) or 'all are gone'}). "
                 "Restore one from a backup, or start again under a new job name."
             )
-        return None
+        if self._group.leads:
+            if reader:
+                self._announce(checkpoint=self.newest.saved_in(self._store), warning=self._warn_of(problems))
+            self._shelf.sweep()
+        self._idle_since = time.monotonic()
+        return reader
 
-    def idle_seconds(self) -> float:
-        """Since the end of the last save. Raises whatever made that save fail."""
+    def note_update(self) -> None:
+        self._stream.mark()
+
+    def is_due(self, step: int) -> bool:
+        """By this rank's clock. Raises whatever made the last save fail."""
+        every_steps = self._policy.every_steps
         if self._pending and not self._pending.done():
-            return 0.0
-        self.wait()
-        return time.monotonic() - self._idle_since
+            idle_seconds = 0.0
+        else:
+            if self._pending:
+                self._pending.result()
+            idle_seconds = time.monotonic() - self._idle_since
+        if every_steps or idle_seconds >= self._policy.every_seconds / 2:
+            self._make_stage()
+        return idle_seconds >= self._policy.every_seconds or bool(every_steps and step % every_steps == 0)
 
-    def save(self, step: int, updates: int, extra: dict[str, Any], state: list[Box], history: bytes) -> None:
+    def save_in_background(self, mark: Mark) -> None:
         self.wait()
-        with heartbeat.during(f"saving step {step}"):
-            boxes = cut_up(state)
-            if self._stage is None:
-                places = self._group.control.gather([place_of(box) for box in boxes])
-                self._share = self._group.control.scatter(share_out(places, self._shapes) if places else None)
-                self._stage = Stage([boxes[index] for index in self._share])
-            self._stage.take([boxes[index] for index in self._share])
-        manifest = Manifest(run_id=self._run_id, step=step, updates=updates, libraries=self._libraries, extra=extra)
-        self._pending = self._thread.submit(self._write, self._stage, manifest, history)
+        with heartbeat.during(f"saving step {mark.step}"):
+            copies = self._make_stage().result().take(self._own_boxes())
+        self._pending = self._thread.submit(self._write, copies, mark)
+
+    def save(self, mark: Mark) -> None:
+        """For a state that will not change again, and so needs no copy."""
+        self.wait()
+        if self._is_new(mark.step):
+            self._pending = self._thread.submit(self._write, self._own_boxes(), mark)
+            self.wait()
+
+    def save_alone(self, mark: Mark) -> bool:
+        """Without the other ranks, if this one holds the whole state. True if the step is saved, by whoever."""
+        name, store = CheckpointName(mark.step, self._fence.writer), self._store
+        boxes = cut_up(self._state())
+        if not self._is_new(mark.step) or store.exists(name.manifest):
+            return True
+        if sum(box.view.numel() for box in boxes) < sum(map(math.prod, self._shapes.values())):
+            return False
+        self._fence.check()
+        # Rank 0 may have died in the first step, and without run.json a checkpoint is nobody's.
+        identity.record(store, self._run)
+        try:
+            store.create(f"{name.folder}/survivor.json", f'{{"rank": {self._group.rank}}}'.encode())
+        except FileExistsError:
+            return False
+        # Under names of their own, since the group's save of the same step may still get through.
+        with heartbeat.during(f"saving step {mark.step} alone"), self._stream.entered():
+            share = write_share(boxes, store, name.folder, "survivor.safetensors")
+        self._shelf.commit(name, mark, [share], "survivor.jsonl")
+        self._announce(checkpoint=name.saved_in(store))
+        log.warning("The group is broken, so this rank has saved step %d alone.", mark.step)
+        self._shelf.prune(name)
+        return True
 
     def wait(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending:
+        if self._pending:
             with heartbeat.during("writing a checkpoint"):
-                pending.result()
+                self._pending.result()
 
-    def _write(self, stage: Stage, manifest: Manifest, history: bytes) -> None:
-        name = CheckpointName(manifest.step, self._fence.writer)
-        self._fence.check()
-        shares = self._channel.gather(stage.write(self._store, name.folder, f"rank-{self._group.rank:05}.safetensors"))
-        if self._group.leads:
-            self._commit(name, manifest, shares, history)
-            self._announce(checkpoint=name.saved_in(self._store))
-            self._prune()
-        self._idle_since = time.monotonic()
+    def _is_new(self, step: int) -> bool:
+        return step > (self._newest.step if self._newest else 0)
 
-    def _commit(self, name: CheckpointName, manifest: Manifest, shares: list[WrittenShare], history: bytes) -> None:
-        self._store.write(f"{name.folder}/{metrics.FILE}", history)
-        size = len(history)
-        manifest.files = {metrics.FILE: StoredFile(size=size, head_size=size, head_checksum=checksum(history))}
-        manifest.tensors = {tensor: StoredTensor(shape=shape) for tensor, shape in self._shapes.items()}
-        for share in shares:
-            manifest.files |= share.files
-            for tensor, box in share.boxes:
-                manifest.tensors[tensor].boxes.append(box)
-        self._fence.check()
-        self._store.write(name.manifest, manifest.encode())
-        self._newest = name
-
-    def _prune(self) -> None:
-        kept = 0
-        for name in list_checkpoints(self._store):
-            # Ranks of this attempt may already be writing the next one.
-            if name.writer >= self._fence.writer and name > self.newest:
-                continue
-            usable = name <= self.newest and name not in self._damaged and self._store.exists(name.manifest)
-            if usable and kept < self._keep:
-                kept += 1
-            else:
-                self._fence.check()
-                # The manifest goes first, so that a kill leaves an incomplete folder and not a damaged checkpoint.
-                self._store.remove(name.manifest)
-                self._store.remove(name.folder)
-
-    def _complete(self) -> list[CheckpointName]:
-        complete = []
-        for name in list_checkpoints(self._store):
-            if self._store.exists(name.manifest):
-                complete.append(name)
-            else:
-                log.warning("Skipping %s, which is incomplete: it has no manifest.json.", name.folder)
-        return complete
-
-    def _warn_of(self, problems: list[str], loaded: CheckpointName) -> str | None:
-        if not problems or not self._group.leads:
+    def _load(self, name: CheckpointName, problems: list[str]) -> CheckpointReader | None:
+        reader, damage = None, None
+        try:
+            reader = CheckpointReader(self._store, name)
+            if self._group.leads:
+                reader.check_files()
+            if reader.manifest.run_id != self._run.run_id:
+                raise Damage("it belongs to another run")
+            reader.fill(self._state())
+        except Damage as error:
+            # A later attempt's retention may have taken it.
+            self._fence.check()
+            damage = str(error)
+        if damage := next(filter(None, self._group.control.exchange(damage)), None):
+            self._shelf.damaged.add(name)
+            problems.append(f"{name.folder} is damaged: {damage}")
             return None
-        warning = f"Checkpoint {'; '.join(problems[:5])}. Falling back to step {loaded.step}."
+        return reader
+
+    def _share_out(self, boxes: list[Box]) -> list[int]:
+        places = self._channel.gather([place_of(box) for box in boxes])
+        return self._channel.scatter(share_out(places, self._shapes) if places else None)
+
+    def _own_boxes(self) -> list[Box]:
+        boxes = cut_up(self._state())
+        return [boxes[index] for index in self._share.result()]
+
+    def _make_stage(self) -> Future[Stage]:
+        """Ahead of the first save, which would otherwise stall for the kernel to find the memory."""
+
+        def make(boxes: list[Box]) -> Stage:
+            with self._stream.entered():
+                return Stage(boxes)
+
+        self._stage = self._stage or self._thread.submit(make, self._own_boxes())
+        return self._stage
+
+    def _write(self, boxes: list[Box], mark: Mark) -> None:
+        name = CheckpointName(mark.step, self._fence.writer)
+        self._fence.check()
+        with self._stream.entered():
+            share = write_share(boxes, self._store, name.folder, f"rank-{self._group.rank:05}.safetensors")
+        shares = self._channel.gather(share)
+        if self._group.leads:
+            self._shelf.commit(name, mark, shares, metrics.FILE)
+            self._announce(checkpoint=name.saved_in(self._store))
+            self._shelf.prune(name)
+        # No rank leaves before the commit: if rank 0 dies now, one of them may still save the step.
+        self._channel.barrier()
+        self._newest, self._idle_since = name, time.monotonic()
+
+    def _warn_of(self, problems: list[str]) -> str | None:
+        if not problems:
+            return None
+        warning = f"Checkpoint {'; '.join(problems[:5])}. Falling back to step {self.newest.step}."
         log.warning("%s", warning)
         return warning

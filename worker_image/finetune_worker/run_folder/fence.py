@@ -13,12 +13,15 @@ class Claim(Document):
     job_uid: str
     attempt: int
     time: float
+    # Whether it has committed a checkpoint.
+    saved: bool = False
 
 
 class Fence:
     def __init__(self, store: Store, job_uid: str, attempt: int, writer: int) -> None:
         self._store, self._job_uid, self._attempt = store, job_uid, attempt
         self.writer = writer
+        self._noted_save = False
 
     @classmethod
     def claim(cls, store: Store, job_uid: str, attempt: int) -> "Fence":
@@ -35,6 +38,16 @@ class Fence:
         """Call before each commit and each deletion."""
         if self._store.exists(_file(self.writer + 1)):
             raise self._displaced_by(self._read(self.writer + 1))
+
+    def note_save(self) -> None:
+        """So that a folder that has lost its checkpoints is not taken for one that never had any."""
+        if not self._noted_save:
+            claim = Claim(job_uid=self._job_uid, attempt=self._attempt, time=time.time(), saved=True)
+            self._store.write(_file(self.writer), claim.to_json().encode())
+            self._noted_save = True
+
+    def follows_a_save(self) -> bool:
+        return any(self._read(writer).saved for writer in range(self.writer - 1, 0, -1))
 
     def _refuse_if_late(self, newest_first: list[int]) -> None:
         """A job that another has displaced does not take the folder back, or the two would take turns for ever."""
@@ -56,9 +69,10 @@ class Fence:
         )
 
     def _read(self, writer: int) -> Claim:
-        # Empty if its writer died while creating it, on storage without hard links.
-        text = self._store.read(_file(writer))
-        return Claim.model_validate_json(text) if text else Claim(job_uid=self._job_uid, attempt=0, time=0)
+        # It is empty if its writer died while creating it, on storage without hard links.
+        with suppress(FileNotFoundError, ValueError):
+            return Claim.model_validate_json(self._store.read(_file(writer)))
+        return Claim(job_uid=self._job_uid, attempt=0, time=0)
 
 
 def _file(writer: int) -> str:

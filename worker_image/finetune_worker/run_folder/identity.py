@@ -41,7 +41,7 @@ def what_half(spec: Spec) -> dict[str, Any]:
 def read(store: Store) -> Identity | None:
     if not store.exists(FILE):
         # Looked for again: a running job may have written it, and then its results, since.
-        if (found := [name for name in _RESULTS if store.exists(name)]) and not store.exists(FILE):
+        if (found := [name for name in store.names_in("") if name in _RESULTS]) and not store.exists(FILE):
             raise RunMismatch(f"{store.uri()} has {found[0]} but no {FILE}, so it is not this job's. {_CURE}")
         return None
     try:
@@ -54,6 +54,15 @@ def read(store: Store) -> Identity | None:
         return Identity.model_validate(recorded)
     except (ValueError, KeyError, TypeError):
         raise RunMismatch(f"{store.uri(FILE)} is damaged, or is not a run's. Restore it. Otherwise: {_CURE}") from None
+
+
+def record(store: Store, identity: Identity) -> None:
+    try:
+        store.create(FILE, identity.model_dump_json(indent=2, exclude_none=True).encode())
+    except FileExistsError:
+        # Rank 0 and a survivor may both get here.
+        if (found := read(store)) and found.run_id != identity.run_id:
+            raise mismatch(store, ["another job finished its first step there first"]) from None
 
 
 def mismatch(store: Store, differences: list[str]) -> RunMismatch:

@@ -1,12 +1,16 @@
 """metrics.jsonl: a line for each step. Checkpoints hold the lines that are safe, and this file is rebuilt from them."""
 
 import json
+import math
+import time
 from contextlib import suppress
 
 from finetune_api.base import Document
 from finetune_worker.run_folder.store import Store
 
 FILE = "metrics.jsonl"
+# Where the whole file has to be written each time: the least pause, and the most of the time that it may take.
+_PAUSE_SECONDS, _SHARE_OF_TIME = 5, 0.005
 
 
 class StepRecord(Document):
@@ -24,26 +28,29 @@ class StepRecord(Document):
     seconds: float
 
 
-class Metrics:
+class MetricsFile:
     def __init__(self, store: Store, committed: bytes) -> None:
         self._store = store
-        self._lines = bytearray(committed)
-        records = [StepRecord.model_validate_json(line) for line in committed.splitlines()]
-        self.last = records[-1] if records else None
-        self.kept_seconds = sum(record.seconds for record in records)
+        self._held = 0
+        self._due_at = -math.inf
         self.reached_step = _last_step(store)
         if committed or store.exists(FILE):
-            store.write(FILE, committed)
+            self.rewrite(committed)
 
-    def add(self, record: StepRecord) -> None:
-        line = f"{record.to_json()}\n".encode()
-        self._store.append(FILE, line)
-        self._lines += line
-        self.last = record
-        self.kept_seconds += record.seconds
+    @property
+    def is_due(self) -> bool:
+        return self._store.appends_cheaply or time.monotonic() >= self._due_at
 
-    def snapshot(self) -> bytes:
-        return bytes(self._lines)
+    def catch_up(self, lines: bytearray) -> None:
+        began = time.monotonic()
+        self._store.extend(FILE, lines, self._held)
+        self._held = len(lines)
+        # A wait for the storage says nothing about the next write.
+        self._due_at = time.monotonic() + max(_PAUSE_SECONDS, min(1, time.monotonic() - began) / _SHARE_OF_TIME)
+
+    def rewrite(self, lines: bytes) -> None:
+        self._store.write(FILE, lines)
+        self._held = len(lines)
 
 
 def _last_step(store: Store) -> int:

@@ -17,6 +17,7 @@ from finetune_worker.errors import InvalidModel, RunMismatch
 from finetune_worker.launch import Launch
 from finetune_worker.model import settings
 from finetune_worker.model.files import ModelFiles, locate
+from finetune_worker.places import Inputs
 from finetune_worker.run_folder import FORMAT_VERSION, identity
 from finetune_worker.run_folder.fence import Fence
 from finetune_worker.run_folder.identity import Identity
@@ -43,7 +44,7 @@ class OpenRun:
     # Whether run.json has been written.
     is_recorded: bool
     data: DataSummary
-    fence: Fence
+    writer: int
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,10 @@ def open_run(launch: Launch, store: Store) -> OpenRun | Result:
         return _check(launch, store) if not checked.is_recorded and store.exists(identity.FILE) else checked
 
     checked = up_to_date(_check(launch, store))
-    if checked.is_recorded and store.exists(RESULT_FILE) and store.exists(MODEL_FOLDER):
+    if checked.is_recorded and store.exists(RESULT_FILE) and store.names_in(MODEL_FOLDER):
         return Result.model_validate_json(store.read(RESULT_FILE))
     fence = Fence.claim(store, launch.assignment.job_uid, launch.assignment.attempt)
+    store.patience.before_retry = fence.check
     checked = up_to_date(checked)
 
     store.remove(RESULT_FILE)
@@ -69,7 +71,7 @@ def open_run(launch: Launch, store: Store) -> OpenRun | Result:
         store.remove_drafts(folder)
     key = checked.identity.data_key
     data = stored_summary(store, key) or _tokenise(launch, store, checked.files, key)
-    return OpenRun(checked.identity, checked.is_recorded, data, fence)
+    return OpenRun(checked.identity, checked.is_recorded, data, fence.writer)
 
 
 def _check(launch: Launch, store: Store) -> _Checked:
@@ -82,22 +84,22 @@ def _check(launch: Launch, store: Store) -> _Checked:
     if recorded and (differences := identity.spec_differences(recorded, spec)):
         raise identity.mismatch(store, differences)
 
-    files = locate(spec.model, launch.site.inputs, recorded.commit_for(spec) if recorded else None)
+    files = locate(spec.model, Inputs.of(launch, store.patience), recorded.commit_for(spec) if recorded else None)
     # A job that has trained goes on with its tokenised data, whatever has happened to the source.
     reads_source = not (recorded and assignment.run_id and stored_summary(store, recorded.data_key))
-    current = _identify(launch, files, None if reads_source else recorded)
+    current = _identify(launch, store, files, None if reads_source else recorded)
     if recorded:
         _require_same_files(store, recorded, current, spec)
     return _Checked(recorded or current, recorded is not None, files)
 
 
-def _identify(launch: Launch, files: ModelFiles, known_data: Identity | None) -> Identity:
+def _identify(launch: Launch, store: Store, files: ModelFiles, known_data: Identity | None) -> Identity:
     spec = launch.spec
     model = files.fingerprint()
     if known_data:
         data = known_data.data_fingerprints
     else:
-        data = [sources.fingerprint(source, launch.site.inputs) for source in spec.data.train]
+        data = [sources.fingerprint(source, Inputs.of(launch, store.patience)) for source in spec.data.train]
     made_from = json.dumps([FORMAT_VERSION, model, data, spec.digest({"data", "method"})])
     return Identity(
         run_id=uuid.uuid4().hex,
@@ -129,7 +131,7 @@ def _tokenise(launch: Launch, store: Store, files: ModelFiles, key: str) -> Data
     if data.max_length and context and data.max_length > context and not getattr(config, "rope_parameters", None):
         raise InvalidModel(f"data.maxLength is {data.max_length}, but {files.source} has only {context} positions.")
     tokeniser = Tokeniser(tokenizer, settings.declared_stop_ids(files, tokenizer))
-    rows = sources.SourceRows(data, launch.site.inputs, tokeniser, data.max_length or context)
+    rows = sources.SourceRows(data, Inputs.of(launch, store.patience), tokeniser, data.max_length or context)
     summary = write_dataset(store, key, rows, tokeniser)
     log.info("Tokenised %d rows (%d skipped, %d truncated).", *summary.counts.model_dump().values())
     return summary

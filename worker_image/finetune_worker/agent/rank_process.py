@@ -1,0 +1,69 @@
+"""One rank's process, as its agent knows it."""
+
+import importlib
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+
+from finetune_api.messages import Outcome, Straggler
+from finetune_worker.launch import ABORT, DRAIN, Launch
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FROZEN_SECONDS = 5
+
+
+def warm_up(*more_modules: str) -> None:
+    """Starts the process that ranks are forked from. Call from the main thread, whose death ends that process."""
+    _FORKS.set_forkserver_preload(["finetune_worker.warm", __name__, *more_modules])
+    multiprocessing.forkserver.ensure_running()
+
+
+def _enter(entry: str, *arguments: object) -> None:
+    # By name, so that the agent need not import what the ranks run.
+    getattr(importlib.import_module("finetune_worker.rank"), entry)(*arguments)
+
+
+class RankProcess:
+    def __init__(self, entry: str, launch: Launch, listener: socket.socket | None) -> None:
+        self.number = launch.rank
+        self.messages, self.sender = _FORKS.Pipe(duplex=False)
+        self.process = _FORKS.Process(target=_enter, args=(entry, launch, self.sender, listener))
+        self.activity: str | None = "starting"
+        self.last_beat = self.last_pulse = time.monotonic()
+        self.collectives = 0
+        self.outcome: Outcome | None = None
+        self.exited = False
+        self._frozen_after = min(_FROZEN_SECONDS, launch.spec.failure_policy.hang_timeout_seconds / 2)
+
+    def signal(self, number: int) -> None:
+        if self.process.pid and not self.exited:
+            with suppress(ProcessLookupError):
+                os.kill(self.process.pid, number)
+
+    def frozen_seconds(self, now: float) -> float:
+        still = now - self.last_pulse
+        return still if still > self._frozen_after and not self.exited else 0
+
+    def as_straggler(self, now: float) -> Straggler:
+        return Straggler(
+            rank=self.number,
+            activity=self.activity or "waiting for rank 0",
+            silent_seconds=round(now - self.last_beat, 1),
+            frozen_seconds=round(self.frozen_seconds(now), 1),
+            collectives=self.collectives,
+        )
+
+    def outcome_of_exit(self) -> Outcome:
+        code = self.process.exitcode or 0
+        if code in (-DRAIN, -ABORT):
+            return Outcome(kind="Stopped")
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        hint = " If nobody killed it, the node or the container ran out of memory." * (code == -signal.SIGKILL)
+        where = f" while {self.activity}" if self.activity else ""
+        message = f"Rank {self.number} {how}{where}.{hint}"
+        # NCCL aborts a rank whose peer has gone. It still counts as a failure if no other rank has a better reason.
+        return Outcome(kind="PeerLost" if code == -signal.SIGABRT else "Failed", reason="Crashed", message=message)

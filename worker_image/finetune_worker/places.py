@@ -1,0 +1,65 @@
+"""Where a job's run folder and its inputs are: on a filesystem or in a bucket."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from finetune_api.messages import Outcome
+from finetune_worker.launch import Launch
+from finetune_worker.run_folder.bucket_store import SCHEME, BucketStore
+from finetune_worker.run_folder.folder_store import FolderStore
+from finetune_worker.run_folder.patience import Patience
+from finetune_worker.run_folder.store import Store
+
+
+def run_folder(launch: Launch, on_wait: Callable[[Outcome | None], None] | None = None) -> Store:
+    """Without `on_wait`, storage that does not work is not waited for."""
+    assignment, storage = launch.assignment, launch.spec.storage
+    # The other ranks wait in a collective meanwhile, and must not be taken for hung.
+    hang_seconds = launch.spec.failure_policy.hang_timeout_seconds
+    patience = Patience(hang_seconds / 2, on_wait) if on_wait else None
+    if storage and storage.uri:
+        uri = f"{storage.uri.rstrip('/')}/{assignment.namespace}/{assignment.job_name}"
+        return BucketStore(uri, launch.site.cache, patience, timeout=min(30, hang_seconds / 4))
+    return FolderStore(launch.site.storage / assignment.job_name, patience)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Finds the files that a spec names, and copies those in a bucket to this node."""
+
+    # What relative paths start from: a folder or a URI.
+    root: str
+    cache: Path
+    patience: Patience | None = None
+
+    @classmethod
+    def of(cls, launch: Launch, patience: Patience | None = None) -> "Inputs":
+        site, storage = launch.site, launch.spec.storage
+        return cls(str(site.inputs or (storage and storage.uri) or site.storage), site.cache, patience)
+
+    def resolve(self, path: str) -> str:
+        if path.startswith(SCHEME):
+            return path
+        if self.root.startswith(SCHEME) and not path.startswith(("/", "~")):
+            return f"{self.root.rstrip('/')}/{Path(path)}"
+        return str((Path(self.root) / Path(path).expanduser()).absolute())
+
+    def file(self, path: str) -> Path:
+        if not (place := self.resolve(path)).startswith(SCHEME):
+            return Path(place)
+        bucket, key = self._bucket_of(place)
+        if not key:
+            raise FileNotFoundError(place)
+        return bucket.local_path(key)
+
+    def folder(self, path: str, choose: Callable[[list[str]], list[str]]) -> Path:
+        """It has at least the files whose names `choose` picks."""
+        if not (place := self.resolve(path)).startswith(SCHEME):
+            return Path(place)
+        bucket, key = self._bucket_of(place)
+        return bucket.local_folder(key, choose)
+
+    def _bucket_of(self, uri: str) -> tuple[BucketStore, str]:
+        bucket, _, key = uri.removeprefix(SCHEME).partition("/")
+        return BucketStore(f"{SCHEME}{bucket}", self.cache, self.patience), key.rstrip("/")

@@ -1,0 +1,221 @@
+"""A run folder, or a job's inputs, in an S3 bucket."""
+
+import hashlib
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar, cast
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+from filelock import FileLock
+from urllib3.exceptions import HTTPError
+
+from finetune_worker import heartbeat
+from finetune_worker.errors import StorageUnavailable, first_line
+from finetune_worker.run_folder.folder_store import FolderStore
+from finetune_worker.run_folder.patience import Patience
+from finetune_worker.run_folder.store import Store
+
+T = TypeVar("T")
+
+SCHEME = "s3://"
+_PART_BYTES = 2**25
+# S3 takes 10,000 parts, so they double in size after each of these many.
+_PARTS_OF_A_SIZE = 2000
+_CURES = {
+    "NoSuchBucket": "Create the bucket, or check AWS_ENDPOINT_URL.",
+    **dict.fromkeys(
+        ("403", "AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "NoCredentialsError"),
+        "Check the workers' AWS_* variables, and that they may list, read, write and delete there.",
+    ),
+}
+
+
+class _Upload(io.RawIOBase):
+    """Sends a file in parts as it is written. One that fits in a part takes a single request."""
+
+    def __init__(self, request: Callable[..., Any]) -> None:
+        self._request = request
+        self._buffer = bytearray()
+        self._id: str | None = None
+        self._parts: list[dict[str, Any]] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._buffer += memoryview(data)
+        if len(self._buffer) >= _PART_BYTES << len(self._parts) // _PARTS_OF_A_SIZE:
+            self._send_part()
+        return memoryview(data).nbytes
+
+    def commit(self) -> None:
+        if self._id is None:
+            self._request("put_object", Body=self._buffer)
+            return
+        if self._buffer:
+            self._send_part()
+        self._request("complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": self._parts})
+
+    def _send_part(self) -> None:
+        self._id = self._id or self._request("create_multipart_upload")["UploadId"]
+        number = len(self._parts) + 1
+        sent = self._request("upload_part", UploadId=self._id, PartNumber=number, Body=self._buffer)
+        self._parts.append({"PartNumber": number, "ETag": sent["ETag"]})
+        self._buffer = bytearray()
+
+
+class BucketStore(Store):
+    appends_cheaply = False
+
+    def __init__(self, uri: str, cache: Path, patience: Patience | None = None, timeout: float = 30) -> None:
+        """`cache` is for local copies. Credentials and the endpoint come from wherever the AWS SDK looks."""
+        super().__init__(patience)
+        self._bucket, _, self._prefix = uri.removeprefix(SCHEME).rstrip("/").partition("/")
+        self._cache = cache
+        config = Config(
+            connect_timeout=min(5, timeout),
+            read_timeout=timeout,
+            # Further tries are for `patience`, which says that it waits and looks at the fence.
+            retries={"mode": "standard", "total_max_attempts": 1},
+            # Many servers besides Amazon's refuse the SDK's newer checksums, and checkpoints have their own.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        )
+        with self._faults(""):
+            self._client = boto3.Session().client("s3", config=config)
+
+    def uri(self, name: str = "") -> str:
+        return f"{SCHEME}{self._bucket}/{self._key(name)}".rstrip("/")
+
+    def local_path(self, name: str) -> Path:
+        head = self._request(name, "head_object")
+        return self._copy({name: (head["ETag"], head["ContentLength"])}) / Path(name).name
+
+    def local_folder(self, folder: str, choose: Callable[[list[str]], list[str]]) -> Path:
+        """A copy of the files that `choose` picks from the names of those in the folder."""
+        entries = {Path(entry["Key"]).name: entry for entry in self._list(folder, "Contents", Delimiter="/")}
+        chosen = choose(list(entries))
+        return self._copy({f"{folder}/{name}": (entries[name]["ETag"], entries[name]["Size"]) for name in chosen})
+
+    def size(self, name: str) -> int:
+        return self._request(name, "head_object")["ContentLength"]
+
+    def names_in(self, folder: str) -> list[str]:
+        entries = self._list(folder, "Contents", "CommonPrefixes", Delimiter="/")
+        return sorted({Path(entry.get("Key") or entry["Prefix"]).name for entry in entries})
+
+    def read(self, name: str) -> bytes:
+        return self._get(name)
+
+    def read_range(self, name: str, start: int, length: int) -> bytearray:
+        with suppress(EOFError):
+            return bytearray(self._get(name, Range=f"bytes={start}-{start + max(1, length) - 1}")[:length])
+        return bytearray()
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[BinaryIO]:
+        upload = _Upload(lambda operation, **arguments: self._request(name, operation, **arguments))
+        yield cast(BinaryIO, upload)
+        upload.commit()
+
+    def create(self, name: str, data: bytes) -> None:
+        try:
+            self._request(name, "put_object", Body=data, IfNoneMatch="*")
+        except FileExistsError:
+            # An earlier try may have got through, and only its answer been lost.
+            if self.read(name) != data:
+                raise
+
+    def extend(self, name: str, content: bytes | bytearray, held: int) -> None:
+        self.write(name, bytes(content))
+
+    def remove(self, name: str) -> None:
+        files = [entry["Key"].removeprefix(self._folder_key("")) for entry in self._list(name, "Contents")]
+        # The folder's own key too: servers that have real folders keep an empty one.
+        for file in (*files, name):
+            with suppress(FileNotFoundError):
+                self._request(file, "delete_object")
+        self.remove_drafts(name)
+
+    def remove_drafts(self, folder: str) -> None:
+        """Parts of unfinished uploads are billed, though no listing of files shows them."""
+        # Once only, and never a reason to wait: some policies and servers do not allow it.
+        with suppress(StorageUnavailable, FileNotFoundError), self._faults(folder):
+            prefix = self._folder_key(folder)
+            for upload in self._client.list_multipart_uploads(Bucket=self._bucket, Prefix=prefix).get("Uploads", ()):
+                self._client.abort_multipart_upload(Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+
+    def _copy(self, files: dict[str, tuple[str, int]]) -> Path:
+        """Takes each file's version and size. The ranks of a node share the copy."""
+        key = hashlib.sha256(repr((self.uri(), sorted(files.items()))).encode()).hexdigest()[:16]
+        copy = FolderStore(self._cache / key, self.patience)
+        with heartbeat.during(None), FileLock(self._cache / f"{key}.lock"):
+            for name, (version, size) in files.items():
+                if not copy.exists(Path(name).name):
+                    with heartbeat.during(f"downloading {self.uri(name)}"), copy.writing(Path(name).name) as file:
+                        for start in range(0, size, _PART_BYTES):
+                            file.write(
+                                self._get(name, Range=f"bytes={start}-{start + _PART_BYTES - 1}", IfMatch=version)
+                            )
+                            heartbeat.beat()
+        return self._cache / key
+
+    def _key(self, name: str) -> str:
+        return f"{self._prefix}/{name}".lstrip("/") if name else self._prefix
+
+    def _folder_key(self, folder: str) -> str:
+        return f"{self._key(folder)}/".lstrip("/")
+
+    def _list(self, folder: str, *kinds: str, **arguments: str) -> list[dict[str, Any]]:
+        def entries() -> list[dict[str, Any]]:
+            prefix = self._folder_key(folder)
+            pages = self._client.get_paginator("list_objects_v2").paginate(
+                Bucket=self._bucket, Prefix=prefix, **arguments
+            )
+            # Consoles mark a folder with an empty object of its name.
+            return [
+                entry for page in pages for kind in kinds for entry in page.get(kind, ()) if entry.get("Key") != prefix
+            ]
+
+        return self._do(folder, entries)
+
+    def _get(self, name: str, **arguments: str) -> bytes:
+        place = {"Bucket": self._bucket, "Key": self._key(name)}
+        return self._do(name, lambda: self._client.get_object(**place, **arguments)["Body"].read())
+
+    def _request(self, name: str, operation: str, **arguments: Any) -> Any:
+        place = {"Bucket": self._bucket, "Key": self._key(name)}
+        return self._do(name, lambda: getattr(self._client, operation)(**place, **arguments))
+
+    def _do(self, name: str, operation: Callable[[], T]) -> T:
+        def once() -> T:
+            with self._faults(name):
+                return operation()
+
+        return self.patience.retry(once)
+
+    @contextmanager
+    def _faults(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except ClientError as error:
+            code, status = error.response["Error"].get("Code"), error.response["ResponseMetadata"]["HTTPStatusCode"]
+            # The answer to HEAD has no body, and so no code. Any other bare 404 is a gateway's, not the bucket's.
+            if code == "NoSuchKey" or (status, error.operation_name) == (404, "HeadObject"):
+                raise FileNotFoundError(self.uri(name)) from None
+            if (status, error.operation_name) == (412, "PutObject"):
+                raise FileExistsError(self.uri(name)) from None
+            if status == 416:
+                raise EOFError from None
+            raise self._unavailable(name, code, f"HTTP {status} {error.response['Error'].get('Message', '')}") from None
+        # ValueError is the SDK's word for an endpoint that is no URL.
+        except (BotoCoreError, HTTPError, ValueError) as error:
+            raise self._unavailable(name, type(error).__name__, first_line(error)) from None
+
+    def _unavailable(self, name: str, code: str, problem: str) -> StorageUnavailable:
+        cure = _CURES.get(code, "The job goes on when the storage works again.")
+        return StorageUnavailable(f"{self.uri(name)} cannot be used: {problem.strip().rstrip('.')}. {cure}")

@@ -1,0 +1,154 @@
+"""A run folder on a filesystem."""
+
+import errno
+import io
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar, cast
+
+from finetune_worker.errors import StorageUnavailable
+from finetune_worker.run_folder.patience import Patience
+from finetune_worker.run_folder.store import Store
+
+T = TypeVar("T")
+
+
+class _PatientFile(io.RawIOBase):
+    """Unbuffered, so that a write that found the disk full goes on from the very byte."""
+
+    def __init__(self, write_some: Callable[[memoryview], int]) -> None:
+        self._write_some = write_some
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        whole = left = memoryview(data).cast("B")
+        while left:
+            left = left[self._write_some(left) :]
+        return len(whole)
+
+
+class FolderStore(Store):
+    appends_cheaply = True
+
+    def __init__(self, root: Path, patience: Patience | None = None) -> None:
+        super().__init__(patience)
+        self._root = root
+
+    def uri(self, name: str = "") -> str:
+        return str(self._root / name)
+
+    def local_path(self, name: str) -> Path:
+        return self._do(name, lambda path: path)
+
+    def size(self, name: str) -> int:
+        return self._do(name, lambda path: path.stat().st_size)
+
+    def names_in(self, folder: str) -> list[str]:
+        with suppress(FileNotFoundError):
+            return self._do(folder, lambda path: sorted(child.name for child in path.iterdir()))
+        return []
+
+    def read(self, name: str) -> bytes:
+        return self._do(name, Path.read_bytes)
+
+    def read_range(self, name: str, start: int, length: int) -> bytearray:
+        def read(path: Path) -> bytearray:
+            data = bytearray(length)
+            with path.open("rb") as file:
+                file.seek(start)
+                del data[file.readinto(data) :]
+            return data
+
+        return self._do(name, read)
+
+    def writing(self, name: str) -> AbstractContextManager[BinaryIO]:
+        return self._drafting(name, Path.replace)
+
+    def create(self, name: str, data: bytes) -> None:
+        with self._drafting(name, _publish_exclusively) as file:
+            file.write(data)
+
+    def extend(self, name: str, content: bytes | bytearray, held: int) -> None:
+        with self._faults(name), self._do(name, lambda path: path.open("ab", buffering=0)) as file:
+            self._patient(name, file).write(content[held:])
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._do(name, lambda path: shutil.rmtree(path) if path.is_dir() else path.unlink())
+
+    def remove_drafts(self, folder: str) -> None:
+        for name in self.names_in(folder):
+            if name.startswith(".") and name.endswith(".draft"):
+                self.remove(str(Path(folder, name)))
+
+    @contextmanager
+    def _drafting(self, name: str, publish: Callable[[Path, Path], object]) -> Iterator[BinaryIO]:
+        draft = (self._root / name).with_name(f".{Path(name).name}.{uuid.uuid4().hex[:8]}.draft")
+
+        def begin(path: Path) -> io.FileIO:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return draft.open("wb", buffering=0)
+
+        with self._faults(name):
+            try:
+                with self._do(name, begin) as file:
+                    yield self._patient(name, file)
+                    # Never tried again: after a failure the kernel has dropped the data.
+                    os.fsync(file.fileno())
+                self._do(name, partial(publish, draft))
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def _patient(self, name: str, file: io.FileIO) -> BinaryIO:
+        def write_some(data: memoryview) -> int:
+            with self._faults(name):
+                return file.write(data)
+
+        return cast(BinaryIO, _PatientFile(lambda data: self.patience.retry(partial(write_some, data))))
+
+    def _do(self, name: str, operation: Callable[[Path], T]) -> T:
+        def once() -> T:
+            path = self._root / name
+            with self._faults(name):
+                if not path.exists():
+                    self._look_again(path)
+                return operation(path)
+
+        return self.patience.retry(once)
+
+    def _look_again(self, path: Path) -> None:
+        """NFS remembers for up to a minute that a name was missing, unless the folders above it are opened."""
+        for folder in reversed(path.parents[: len(path.parts) - len(self._root.parts) + 1]):
+            with suppress(FileNotFoundError, PermissionError):
+                os.close(os.open(folder, os.O_RDONLY))
+
+    @contextmanager
+    def _faults(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, FileExistsError):
+            raise
+        except OSError as error:
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            cure = "has room for one more checkpoint than checkpoint.keep" if is_full else "works again"
+            raise StorageUnavailable(
+                f"{self.uri(name)} cannot be used: {error.strerror or error}. The job goes on when the storage {cure}."
+            ) from None
+
+
+def _publish_exclusively(draft: Path, path: Path) -> None:
+    try:
+        path.hardlink_to(draft)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        # SMB and bucket mounts have no hard links. There the file is empty for a moment.
+        path.touch(exist_ok=False)
+        draft.replace(path)

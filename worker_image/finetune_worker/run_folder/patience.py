@@ -1,0 +1,49 @@
+"""Waits for storage that is down or full without ending the attempt, so that the unsaved steps stay in memory."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from finetune_api.messages import Outcome
+from finetune_worker import heartbeat
+from finetune_worker.errors import StorageUnavailable
+
+T = TypeVar("T")
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
+# A busy bucket refuses a request now and then, which is no news.
+_QUIET_SECONDS = 1.0
+
+
+class Patience:
+    def __init__(self, seconds: float, on_wait: Callable[[Outcome | None], None] = lambda _: None) -> None:
+        self._seconds, self._on_wait = seconds, on_wait
+        # The fence. It may have been passed long before the storage came back.
+        self.before_retry: Callable[[], None] = lambda: None
+        self._thread = threading.local()
+
+    def retry(self, operation: Callable[[], T]) -> T:
+        if getattr(self._thread, "retrying", False):
+            return operation()
+        began, pause, announced = time.monotonic(), 0.0, False
+        self._thread.retrying = True
+        try:
+            while True:
+                try:
+                    if pause:
+                        self.before_retry()
+                    return operation()
+                except StorageUnavailable as error:
+                    waited = time.monotonic() - began
+                    if waited >= self._seconds:
+                        raise
+                    if announced := waited >= _QUIET_SECONDS:
+                        self._on_wait(error.outcome())
+                pause = min(_LONGEST_PAUSE_SECONDS, 2 * pause or _FIRST_PAUSE_SECONDS)
+                heartbeat.beat()
+                time.sleep(pause)
+        finally:
+            self._thread.retrying = False
+            if announced:
+                self._on_wait(None)

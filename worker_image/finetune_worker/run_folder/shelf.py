@@ -1,0 +1,96 @@
+"""A run's checkpoints as one rank sees them: which are complete, committing another, and retention."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+from finetune_worker.boxes import Shape
+from finetune_worker.run_folder.checkpoint_writer import WrittenShare
+from finetune_worker.run_folder.fence import Fence
+from finetune_worker.run_folder.manifest import (
+    CheckpointName,
+    Manifest,
+    StoredFile,
+    StoredTensor,
+    checksum,
+    list_checkpoints,
+)
+from finetune_worker.run_folder.store import Store
+
+log = logging.getLogger(__name__)
+
+_LIBRARIES = {name: version(name) for name in ("torch", "transformers", "peft")}
+
+
+@dataclass(frozen=True)
+class Mark:
+    """What a checkpoint holds besides tensors."""
+
+    step: int
+    updates: int
+    extra: dict[str, Any]
+    history: bytes
+
+
+class Shelf:
+    def __init__(self, store: Store, fence: Fence, run_id: str, shapes: Mapping[str, Shape], keep: int) -> None:
+        self._store, self._fence, self._run_id, self._shapes, self._keep = store, fence, run_id, shapes, keep
+        self.damaged: set[CheckpointName] = set()
+
+    def complete(self) -> list[CheckpointName]:
+        """Newest first."""
+        complete = []
+        for name in list_checkpoints(self._store):
+            if self._store.exists(name.manifest):
+                complete.append(name)
+            else:
+                log.warning("Skipping %s, which is incomplete: it has no manifest.json.", name.folder)
+        return complete
+
+    def commit(self, name: CheckpointName, mark: Mark, shares: Sequence[WrittenShare], history_file: str) -> None:
+        self._fence.check()
+        self._store.write(f"{name.folder}/{history_file}", mark.history)
+        size = len(mark.history)
+        manifest = Manifest(
+            run_id=self._run_id,
+            step=mark.step,
+            updates=mark.updates,
+            libraries=_LIBRARIES,
+            extra=mark.extra,
+            files={history_file: StoredFile(size=size, head_size=size, head_checksum=checksum(mark.history))},
+            tensors={tensor: StoredTensor(shape=shape) for tensor, shape in self._shapes.items()},
+        )
+        for share in shares:
+            manifest.files |= share.files
+            for tensor, box in share.boxes:
+                manifest.tensors[tensor].boxes.append(box)
+        encoded = manifest.encode()
+        self._fence.check()
+        self._store.write(name.manifest, encoded)
+        self._fence.note_save()
+
+    def sweep(self) -> None:
+        """Before the first save, which on a full disk may need the room of what earlier attempts left unfinished."""
+        for name in list_checkpoints(self._store):
+            if name.writer < self._fence.writer and not self._store.exists(name.manifest):
+                self._remove(name)
+
+    def prune(self, newest: CheckpointName) -> None:
+        kept = 0
+        for name in list_checkpoints(self._store):
+            is_complete = self._store.exists(name.manifest)
+            # Another rank of this attempt may be writing it.
+            if name.writer >= self._fence.writer and (name > newest or not is_complete):
+                continue
+            if is_complete and name <= newest and name not in self.damaged and kept < self._keep:
+                kept += 1
+            else:
+                self._remove(name)
+
+    def _remove(self, name: CheckpointName) -> None:
+        self._fence.check()
+        # The manifest goes first, so that a kill leaves an incomplete folder and not a damaged checkpoint.
+        self._store.remove(name.manifest)
+        self._store.remove(name.folder)
