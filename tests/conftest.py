@@ -3,16 +3,20 @@ import os
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["tests.support.fixtures", "tests.support.cluster.fixtures"]
+pytest_plugins = ["tests.support.fixtures", "tests.support.s3", "tests.support.cluster.fixtures"]
 
 # Results are compared bit for bit, and the tests' models are too small to gain from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# The AWS SDK is to know only the server and the keys that a test gives it.
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-_SLOW_FIXTURES = {"make_trial", "control_plane", "api_server", "cluster"}
+_SLOW_FIXTURES = {"make_trial", "control_plane", "api_server", "cluster", "s3_server"}
 
 
 def pytest_addoption(parser):

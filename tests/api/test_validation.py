@@ -41,12 +41,19 @@ REFUSED = {
         manifest(strategy={"type": "megatron", "parallelism": {"expert": 2}}),
         "must be a multiple",
     ),
+    "a minimum above the size": (manifest(workers={"nodes": 2, "minNodes": 3}), "minNodes cannot be more than nodes"),
+    "two places to store": (manifest(storage={"uri": "s3://runs"}), "exactly one of claimName and uri"),
+    "another kind of bucket": (manifest(storage={"claimName": None, "uri": "gs://runs"}), "uri should be s3://"),
+    "no bucket": (manifest(storage={"claimName": None, "uri": "s3:///runs"}), "uri should be s3://"),
     "bare fraction of a core": (manifest(workers={"resources": {"limits": {"cpu": 0.5}}}), "resources.limits.cpu"),
     "long name": (manifest("x" * 41), "metadata.name"),
     "name with capitals": (manifest("Job"), "metadata.name"),
 }
 ACCEPTED = {
     "least": manifest(),
+    "elastic, in a bucket": manifest(
+        workers={"nodes": 4, "minNodes": 1}, storage={"claimName": None, "uri": "s3://my.runs/team a/"}
+    ),
     "longest name": manifest("x" * 40),
     "whole number written as a float": manifest(training={"maxSteps": 1e3, "learningRate": 1}),
     "another engine's block": manifest(strategy={"type": "fsdp", "deepspeed": {"stage": 3}}),

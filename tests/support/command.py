@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from tests.support.jobs import manifest
-from tests.support.trial import read_metrics
+from tests.support.trial import read_json, read_metrics
 from tests.support.waiting import wait_for
 
 FINETUNE = Path(sys.executable).with_name("finetune")
@@ -21,7 +21,8 @@ class Command:
     def __init__(self, folder, model, rows, /, **spec):
         self.folder = folder
         self.run_folder = folder / "runs/job"
-        job = manifest(model={"path": str(model)}, data={"train": [{"path": str(rows)}]}, storage=None, **spec)
+        job = manifest(model={"path": str(model)}, data={"train": [{"path": str(rows)}]}, **{"storage": None, **spec})
+        folder.mkdir(exist_ok=True)
         (folder / "job.yaml").write_text(json.dumps(job))
         self.process = None
 
@@ -57,7 +58,7 @@ class Command:
 
     @property
     def status(self):
-        return json.loads((self.folder / "out").read_text())
+        return read_json((self.folder / "out").read_text())
 
     @property
     def stderr(self):

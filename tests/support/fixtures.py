@@ -38,7 +38,7 @@ def make_trial(request, tmp_path_factory, tiny_model, chat_file):
     marks = (
         [] if request.config.getoption("--cuda") else [item.iter_markers("preload") for item in request.session.items]
     )
-    warm_up("tests.support.rank_log", *sorted({module for mark in chain(*marks) for module in mark.args}))
+    warm_up("tests.support.trial_rank", *sorted({module for mark in chain(*marks) for module in mark.args}))
 
     def make(model=None, rows=None, /, **spec):
         return Trial(tmp_path_factory.mktemp("storage"), model or tiny_model(), rows or chat_file, **spec)

@@ -26,7 +26,12 @@ TWO = min(2, torch.cuda.device_count() or 2)
 
 
 def read_metrics(text):
-    return [json.loads(line) for line in text.splitlines()]
+    return [read_json(line) for line in text.splitlines()]
+
+
+def read_json(text):
+    """Strictly: Python alone takes NaN and Infinity."""
+    return json.loads(text, parse_constant=lambda word: pytest.fail(f"{word} is not JSON"))
 
 
 @dataclass
@@ -60,7 +65,12 @@ class Trial:
             "failurePolicy": {"hangTimeoutSeconds": 120},
         }
         self.settings = merge(defaults, spec)
+        self.environment = {"SABOTAGE": str(self.storage / "sabotage.json")}
         self._uid, self._attempt = uuid.uuid4().hex, 0
+
+    def sabotage(self, *faults):
+        """Instead of any earlier ones. sabotage.py describes them."""
+        (self.storage / "sabotage.json").write_text(json.dumps(faults))
 
     def spec(self, **edits):
         # 24 nodes, unless told otherwise, so that any parallel degrees divide them.
@@ -75,6 +85,8 @@ class Trial:
         given = {"order": "run", "job_name": NAME, "job_uid": self._uid, "attempt": self._attempt, "nodes": nodes}
         spec = self.spec(**merge(edits, {"workers": {"nodes": nodes}}))
         _require_gpus(nodes * spec.workers.processes)
+        self.storage.mkdir(exist_ok=True)
+        (self.storage / "environment.json").write_text(json.dumps(self.environment))
         return asyncio.run(self._run(spec, given | (assignment or {}), when, interrupt, on_report))
 
     def finish(self, nodes=1, **edits):
@@ -131,6 +143,7 @@ class Trial:
                 interrupt = None
 
         ranks = Ranks(launches, listener, follow)
+        self.ranks = ranks
         # Rank 0 blocks when its pipe is full, so it cannot run more than a few steps past an interruption.
         fcntl.fcntl(ranks._ranks[0].messages, fcntl.F_SETPIPE_SZ, 4096)
         return Ended(await ranks.run(), reports[-1])

@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import shutil
-import signal
 import threading
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from finetune_worker.errors import Overtaken, StorageUnavailable, Superseded
 from finetune_worker.run_folder.fence import Fence
 from finetune_worker.run_folder.folder_store import FolderStore
 from tests.support.models import chats, write_rows
-from tests.support.trial import Trial, send
+from tests.support.trial import Trial, read_json
 
 ENDLESS = {"maxSteps": 10**6}
 
@@ -193,13 +192,10 @@ def test_a_loss_that_is_not_finite_is_neither_recorded_nor_saved(make_trial):
     assert (outcome.kind, outcome.reason) == ("Invalid", "Diverged")
     assert f"step {len(trial.metrics) + 1} is" in outcome.message
     assert trial.checkpoints[-1].name == f"step-{len(trial.metrics):08}-1"
-
-
-def test_a_frozen_rank_is_a_hang(make_trial):
-    trial = make_trial(training=ENDLESS, failurePolicy={"hangTimeoutSeconds": 5})
-    outcome = trial.attempt(1, 1, send(signal.SIGSTOP)).outcome
-    assert (outcome.kind, outcome.reason) == ("Failed", "Hang")
-    assert "Rank 0 made no progress for 5 s while training step" in outcome.message
+    assert all(read_json(path.read_text()) for path in trial.folder.rglob("*.json"))
+    assert all(
+        tensor.isfinite().all() for tensor in load_file(trial.checkpoints[-1] / "rank-00000.safetensors").values()
+    )
 
 
 def drop_a_tensor(folder):

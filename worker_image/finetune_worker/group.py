@@ -138,5 +138,7 @@ def lost_a_peer(error: BaseException) -> bool:
     """Whether this is what a collective raises when another rank has gone. gloo raises plain RuntimeErrors."""
     return isinstance(error, dist.DistNetworkError | dist.DistStoreError) or (
         isinstance(error, RuntimeError)
-        and re.search(r"gloo/transport|by peer|connectFullMesh|ncclRemoteError|Broken pipe", str(error)) is not None
+        # Its device.cc fails for an interface that does not exist.
+        and re.search(r"gloo/transport/(?!tcp/device)|by peer|connectFullMesh|ncclRemoteError|Broken pipe", str(error))
+        is not None
     )

@@ -37,7 +37,7 @@ class ControlPlane:
         self._bin = tools / "bin"
         self._servers = servers
         self._address = address
-        self._etcd_port, self._etcd_peer_port, free_port = _free_ports(3)
+        self._etcd_port, self._etcd_peer_port, free_port = free_ports(3)
         self._port = port or free_port
         self.kubeconfig = servers.folder / "kubeconfig"
         self.token = secrets.token_hex(16)
@@ -134,6 +134,6 @@ class ControlPlane:
             return False
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     with ExitStack() as held:  # All at once, so that they differ.
         return [held.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]

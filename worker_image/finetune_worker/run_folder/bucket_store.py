@@ -135,8 +135,9 @@ class BucketStore(Store):
 
     def remove(self, name: str) -> None:
         files = [entry["Key"].removeprefix(self._folder_key("")) for entry in self._list(name, "Contents")]
-        # The folder's own key too: servers that have real folders keep an empty one.
-        for file in (*files, name):
+        # Servers that have real folders would keep the empty ones.
+        folders = {str(folder) for file in files for folder in Path(file).parents if folder.is_relative_to(name)}
+        for file in (*files, *sorted({*folders, name}, reverse=True)):
             with suppress(FileNotFoundError):
                 self._request(file, "delete_object")
         self.remove_drafts(name)

@@ -1,0 +1,52 @@
+"""Makes a real rank die, raise or dawdle at a chosen moment. Workers import this as `sitecustomize`, or preload it.
+
+The file that SABOTAGE names holds a list of faults. Each has `do`, and `on`: a pattern for the activity that the
+rank begins, or for "writing NAME" with all of that file written and nothing yet published. `rank` is optional.
+"""
+
+import json
+import os
+import re
+import signal
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from finetune_worker import heartbeat
+from finetune_worker.run_folder.folder_store import FolderStore
+
+_begin, _writing = heartbeat.begin, FolderStore.writing
+
+
+def _strike(moment):
+    plan = Path(os.environ.get("SABOTAGE", ""))
+    for fault in json.loads(plan.read_text()) if plan.is_file() else ():
+        is_mine = "rank" not in fault or Path("/proc/self/comm").read_text().strip() == f"rank-{fault['rank']}"
+        if is_mine and re.fullmatch(fault["on"], moment):
+            match fault["do"]:
+                case "die":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                case "raise":
+                    raise ArithmeticError("sabotage")
+                case "block":
+                    threading.Event().wait()
+                case seconds:
+                    time.sleep(seconds)
+
+
+def _begin_and_strike(activity):
+    is_new = activity != heartbeat._activity
+    _begin(activity)
+    if is_new:
+        _strike(activity or "")
+
+
+@contextmanager
+def _write_and_strike(store, name):
+    with _writing(store, name) as file:
+        yield file
+        _strike(f"writing {name}")
+
+
+heartbeat.begin, FolderStore.writing = _begin_and_strike, _write_and_strike

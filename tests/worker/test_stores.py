@@ -1,0 +1,124 @@
+"""A folder and a bucket keep the same promises."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from finetune_worker.errors import StorageUnavailable, Superseded
+from finetune_worker.run_folder.bucket_store import BucketStore
+from finetune_worker.run_folder.fence import Fence
+from finetune_worker.run_folder.folder_store import FolderStore
+from finetune_worker.run_folder.patience import Patience
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def open_bucket(bucket, gateway, monkeypatch, tmp_path):
+    def open_bucket(uri=bucket.uri, patience=0, **environment):
+        for name, value in (gateway.environment | environment).items():
+            monkeypatch.setenv(name, value)
+        return BucketStore(uri, tmp_path / "cache", Patience(patience))
+
+    return open_bucket
+
+
+@pytest.fixture(params=["folder", "bucket"])
+def store(request, tmp_path):
+    return FolderStore(tmp_path / "run") if request.param == "folder" else request.getfixturevalue("open_bucket")()
+
+
+def test_files_are_written_read_listed_and_removed(store):
+    for name in ("step-1/a", "step-1/deep/b", "step-10/naïve a+b", "step-1.json"):
+        store.write(name, b"0123456789")
+    store.write("empty", b"")
+    assert store.names_in("") == ["empty", "step-1", "step-1.json", "step-10"]
+    assert (store.names_in("step-10"), store.names_in("step")) == (["naïve a+b"], [])
+    ranges = [store.read_range("step-1/a", *place) for place in ((2, 3), (8, 5), (10, 1), (0, 0))]
+    assert [*ranges, store.read_range("empty", 0, 0)] == [b"234", b"89", b"", b"", b""]
+    store.extend("step-1.json", b"0123456789ab", held=10)
+    assert store.local_path("step-1.json").read_bytes() == b"0123456789ab"
+
+    store.remove("step-1")
+    store.remove("never there")
+    assert store.names_in("") == ["empty", "step-1.json", "step-10"]
+    assert not store.exists("step-1/a")
+    with pytest.raises(FileNotFoundError):
+        store.read_range("step-1/a", 0, 0)
+
+
+def test_a_large_file_appears_whole_or_not_at_all(store):
+    block = os.urandom(12 * 2**20)
+
+    def write(then=lambda: None):
+        with store.writing("large") as file:
+            for _ in range(4):
+                file.write(block)
+            then()
+
+    with pytest.raises(ZeroDivisionError):
+        write(then=lambda: 1 / 0)
+    assert not store.exists("large")
+    write()
+    assert store.local_path("large").read_bytes() == block * 4
+
+
+def test_of_many_that_create_a_file_at_once_one_succeeds(store):
+    with ThreadPoolExecutor(8) as pool:
+        tries = [pool.submit(store.create, "claim", str(number).encode()) for number in range(8)]
+    (winner,) = [number for number, done in enumerate(tries) if not done.exception()]
+    assert {type(done.exception()) for done in tries} == {type(None), FileExistsError}
+    assert store.read("claim") == str(winner).encode()
+
+
+def test_the_parts_of_a_killed_upload_are_cleared(open_bucket, bucket):
+    client, key = bucket.server.client, f"{bucket.uri.removeprefix('s3://runs/')}/checkpoints/step-1/rank-0"
+    client.create_multipart_upload(Bucket="runs", Key=key)
+    open_bucket().remove_drafts("")
+    assert not client.list_multipart_uploads(Bucket="runs", Prefix=key).get("Uploads")
+
+
+@pytest.mark.parametrize("fault", [503, 500, 429, 404, "no answer", "half an answer"])
+def test_a_bucket_that_does_not_answer_properly_has_not_lost_the_file(open_bucket, gateway, fault):
+    store = open_bucket()
+    store.write("file", b"0123456789")
+    gateway.fault = lambda method, path: fault
+    for read in (lambda: store.read_range("file", 0, 10), lambda: store.names_in("")):
+        with pytest.raises(StorageUnavailable, match=store.uri()):
+            read()
+
+
+def test_a_claim_whose_answer_is_lost_is_still_its_own(open_bucket, gateway):
+    faults = iter(["no answer"])
+    gateway.fault = lambda method, path: next(faults, None) if method == "PUT" else None
+    assert Fence.claim(open_bucket(patience=30), "job", 1).writer == 1
+
+
+def test_a_write_that_has_waited_looks_at_the_fence_again(open_bucket, gateway):
+    store, other = open_bucket(patience=30), open_bucket()
+    store.patience.before_retry = Fence.claim(store, "job", 1).check
+
+    def refuse_and_take_over(method, path):
+        gateway.fault = lambda method, path: None
+        Fence.claim(other, "another job", 1)
+        return 503
+
+    gateway.fault = refuse_and_take_over
+    with pytest.raises(Superseded):
+        store.write("manifest.json", b"stale")
+    assert not other.exists("manifest.json")
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"uri": "s3://no-such-bucket/x"}, "Create the bucket"),
+        ({"AWS_SECRET_ACCESS_KEY": "wrong"}, "Check the workers' AWS_"),
+        ({"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, "Unable to locate credentials"),
+        ({"AWS_ENDPOINT_URL": "not a URL"}, "Invalid endpoint"),
+    ],
+)
+def test_a_bucket_that_is_set_up_wrongly_is_explained(open_bucket, settings, words):
+    with pytest.raises(StorageUnavailable, match=words):
+        open_bucket(**settings).names_in("")
