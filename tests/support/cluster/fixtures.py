@@ -47,7 +47,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def control_plane(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Cluster]:
     """A real API server with its controllers and scheduler, and no node."""
     with running_control_plane(tmp_path_factory.mktemp("control-plane")) as plane:
-        pytestconfig.stash[_RUNNING_CLUSTERS]["control_plane"] = plane
+        describe_on_failure(pytestconfig, "control_plane", plane)
         yield plane
 
 
@@ -57,8 +57,13 @@ def cluster(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactor
     scratch = tmp_path_factory.mktemp("cluster")
     is_existing = pytestconfig.option.cluster_kubeconfig is not None
     with _existing_cluster(pytestconfig, scratch) if is_existing else jailed_cluster(scratch) as real_cluster:
-        pytestconfig.stash[_RUNNING_CLUSTERS]["cluster"] = real_cluster
+        describe_on_failure(pytestconfig, "cluster", real_cluster)
         yield real_cluster
+
+
+def describe_on_failure(config: pytest.Config, fixture: str, running: Cluster) -> None:
+    """Have the report of a failed test that uses this fixture show its namespaces."""
+    config.stash[_RUNNING_CLUSTERS][fixture] = running
 
 
 @contextmanager

@@ -26,17 +26,17 @@ RUNTIME_PACKAGES = ("containerd", "runc", "containernetworking-plugins", "iprout
 
 def kubernetes_tools() -> Path:
     """The prefix whose bin/ holds etcd, the Kubernetes programs, helm and openssl."""
-    return _install_once("kubernetes", KUBERNETES_PACKAGES, _install_from_conda_forge)
+    return install_once("kubernetes", KUBERNETES_PACKAGES, _install_from_conda_forge)
 
 
 def runtime_tools() -> Path:
     """The root of a file tree with containerd, runc, the CNI plugins, ip and busybox."""
-    return _install_once("runtime", RUNTIME_PACKAGES, debian_packages.unpack)
+    return install_once("runtime", RUNTIME_PACKAGES, debian_packages.unpack)
 
 
 def conda_tools(name: str, *packages: str) -> Path:
     """The prefix of further programs from conda-forge, for the tests that need them."""
-    return _install_once(name, packages, _install_from_conda_forge)
+    return install_once(name, packages, _install_from_conda_forge)
 
 
 def _install_from_conda_forge(packages: Sequence[str], prefix: Path) -> None:
@@ -44,7 +44,8 @@ def _install_from_conda_forge(packages: Sequence[str], prefix: Path) -> None:
     run(sys.executable, "-m", module, prefix, *packages, cwd=checkout.ROOT, umask=0o022)
 
 
-def _install_once(name: str, packages: Sequence[str], install: Callable[[Sequence[str], Path], None]) -> Path:
+def install_once(name: str, packages: Sequence[str], install: Callable[[Sequence[str], Path], None]) -> Path:
+    """The folder that `install` has filled for these packages, now or in an earlier run."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "finetune-operator"
     cache.mkdir(parents=True, exist_ok=True)
     key = hashlib.sha256(repr((packages, platform.machine(), platform.libc_ver())).encode()).hexdigest()[:12]

@@ -17,11 +17,10 @@ _PYTHON_NAME = f"python{sys.version_info.major}.{sys.version_info.minor}"
 _NEW_ROOT = Path("/tmp")
 
 
-def open_sources(kubernetes_tools: Path, runtime_tools: Path) -> dict[Path, int]:
+def open_sources(lent: dict[Path, Path]) -> dict[Path, int]:
     """Open what the jail borrows, by its path in the jail, while the caller's right to enter the parents lasts."""
     folders = {
-        layout.KUBERNETES_TOOLS: kubernetes_tools,
-        layout.RUNTIME_TOOLS: runtime_tools,
+        **lent,
         layout.PYTHON_PREFIX: Path(sys.base_prefix),
         layout.SITE_PACKAGES: Path(sysconfig.get_path("purelib")),
         **{layout.SOURCE / name: checkout.ROOT / name for name in (*checkout.PACKAGE_FOLDERS, "tests")},

@@ -20,8 +20,9 @@ def write_images() -> None:
     # A pod's sandbox gets no borrowed folder, so its one program is static.
     busybox = next(layout.RUNTIME_TOOLS.glob("**/bin/busybox")).read_bytes()
     _write_image(layout.PAUSE_IMAGE, {"sleep": busybox}, {"Entrypoint": ["/sleep", "inf"]})
-    _write_python_image(layout.OPERATOR_IMAGE, "finetune_operator")
-    _write_python_image(layout.WORKER_IMAGE, "finetune_worker.agent")
+    if not layout.BUILT_IMAGES.exists():
+        _write_python_image(layout.OPERATOR_IMAGE, "finetune_operator")
+        _write_python_image(layout.WORKER_IMAGE, "finetune_worker.agent")
 
 
 def _write_python_image(name: str, module: str) -> None:

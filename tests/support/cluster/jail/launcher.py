@@ -1,8 +1,9 @@
-"""Enters new namespaces, gives up the caller's identity and starts the supervisor as the jail's first process.
+"""Enters new namespaces, gives up the caller's identity and starts a module as the jail's first process.
 
-Arguments: the two tool folders, and the descriptor of the socket on which to offer the API.
+Arguments: the folders to lend, as a JSON object by their paths in the jail, then the module and its arguments.
 """
 
+import json
 import os
 import platform
 import sys
@@ -14,7 +15,7 @@ from tests.support.cluster.jail import filesystem, layout, syscalls
 from tests.support.cluster.processes import die_with_parent
 
 
-def main(kubernetes_tools: str, runtime_tools: str, listener: str) -> NoReturn:
+def main(folders: str, module: str, *arguments: str) -> NoReturn:
     os.umask(0o022)
     syscalls.unshare(
         syscalls.CLONE_NEWUSER
@@ -25,13 +26,13 @@ def main(kubernetes_tools: str, runtime_tools: str, listener: str) -> NoReturn:
         | syscalls.CLONE_NEWUTS
         | syscalls.CLONE_NEWIPC
     )
-    sources = filesystem.open_sources(Path(kubernetes_tools), Path(runtime_tools))
+    sources = filesystem.open_sources({Path(inside): Path(outside) for inside, outside in json.loads(folders).items()})
     _become_the_jails_root()
-    if supervisor := os.fork():  # Only a child is in the new pid namespace.
-        sys.exit(os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1]))
+    if first_process := os.fork():  # Only a child is in the new pid namespace.
+        sys.exit(os.waitstatus_to_exitcode(os.waitpid(first_process, 0)[1]))
     die_with_parent()
     filesystem.enter_new_root(sources)
-    os.execve(layout.PYTHON, [layout.PYTHON, "-m", "tests.support.cluster.jail.supervisor", listener], _environment())
+    os.execve(layout.PYTHON, [layout.PYTHON, "-m", module, *arguments], _environment())
 
 
 def _become_the_jails_root() -> None:

@@ -5,12 +5,14 @@ from pathlib import Path
 
 KUBERNETES_TOOLS = Path("/opt/kubernetes")
 RUNTIME_TOOLS = Path("/opt/runtime")
+# Archives of images that were built from the Dockerfiles. Most jails have none, and use stand-ins.
+BUILT_IMAGES = Path("/opt/images")
 STATE = Path("/state")
 IMAGES = STATE / "images"
 VOLUMES = STATE / "volumes"
 KUBECONFIG = STATE / "kubeconfig"
 
-# The machine's programs, its Python and this checkout: read-only, in the jail and in every container.
+# The machine's programs, its Python and this checkout: read-only, in the jail and in the stand-ins' containers.
 BORROWED = Path("/opt/borrowed")
 SYSTEM = BORROWED / "system"
 SYSTEM_FOLDERS = ("bin", "lib", "lib64", "sbin", "usr")

@@ -23,7 +23,7 @@ restrict_oom_score_adj = true
 cni = {{bin_dir = "{runtime_tools}/usr/lib/cni", conf_dir = "{folder}/cni"}}
 
 [plugins."io.containerd.grpc.v1.cri".containerd]
-snapshotter = "native"  # Plain copies: the images are tiny, and overlays in memory need a recent kernel.
+snapshotter = "{snapshotter}"
 runtimes.runc = {{runtime_type = "io.containerd.runc.v2", base_runtime_spec = "{folder}/container.json"}}
 """
 
@@ -64,23 +64,29 @@ def _configure_network(node: layout.NodeLayout, folder: Path) -> None:
 
 
 def _start_containerd(servers: Servers) -> None:
+    # Overlays in memory need a recent kernel, so the tiny stand-ins get plain copies.
+    snapshotter = "overlayfs" if layout.BUILT_IMAGES.exists() else "native"
     (servers.folder / "container.json").write_text(_container_defaults())
     (servers.folder / "containerd.toml").write_text(
         _CONTAINERD_CONFIG.format(
-            pause_image=layout.PAUSE_IMAGE, runtime_tools=layout.RUNTIME_TOOLS, folder=servers.folder
+            pause_image=layout.PAUSE_IMAGE,
+            runtime_tools=layout.RUNTIME_TOOLS,
+            folder=servers.folder,
+            snapshotter=snapshotter,
         )
     )
     servers.start("containerd", ["containerd", "--config=containerd.toml"])
     servers.wait_until(_CONTAINERD_SOCKET.exists, "containerd")
-    for image in sorted(layout.IMAGES.iterdir()):
-        run("ctr", "--namespace=k8s.io", "images", "import", "--snapshotter=native", image)
+    for image in [*layout.IMAGES.iterdir(), *layout.BUILT_IMAGES.glob("*.tar")]:
+        run("ctr", "--namespace=k8s.io", "images", "import", f"--snapshotter={snapshotter}", image)
 
 
 def _container_defaults() -> str:
-    """containerd's own defaults with the borrowed folder added, which spares every pod a hostPath volume."""
+    """containerd's own defaults. Stand-ins get the borrowed folder too, which spares every pod a hostPath volume."""
     spec = json.loads(run("ctr", "oci", "spec").stdout)
-    borrowed = str(layout.BORROWED)
-    spec["mounts"].append({"type": "bind", "source": borrowed, "destination": borrowed, "options": ["rbind", "ro"]})
+    if not layout.BUILT_IMAGES.exists():
+        folder = str(layout.BORROWED)
+        spec["mounts"].append({"type": "bind", "source": folder, "destination": folder, "options": ["rbind", "ro"]})
     del spec["process"]["rlimits"]  # 1024 open files, a limit that pods do not usually have.
     return json.dumps(spec)
 

@@ -35,7 +35,8 @@ def main(listener: socket.socket) -> None:
     cluster = Cluster(plane.kubeconfig, layout.KUBERNETES_TOOLS, layout.STATE)
     offer_volumes(cluster)
     node_pids = {name: _start_node(node, servers) for name, node in layout.NODES.items()}
-    servers.wait_until(lambda: _count_schedulable_nodes(cluster) == len(layout.NODES), "the nodes to be ready")
+    timeout = 600 if layout.BUILT_IMAGES.exists() else 120  # Each node unpacks gigabytes first.
+    servers.wait_until(lambda: _count_schedulable_nodes(cluster) == len(layout.NODES), "the nodes to be ready", timeout)
     relay_in_background(listener, (layout.API_ADDRESS, layout.API_PORT))
     _reply({"certificate": plane.certificate, "token": plane.token})
     for line in sys.stdin:
