@@ -1,27 +1,34 @@
-# From the repository's root:  docker build -f worker_image/Dockerfile -t finetune-worker:0.1.0 .
+# Built from the repository's root by `make images`. docs/images.md covers other bases and building offline.
 
 # A Debian or Ubuntu image with Python 3.11 or later as `python3`, its venv module and its headers.
 # It needs no CUDA: torch's default wheel brings the libraries, and the node brings the driver.
 ARG BASE=python:3.11-slim
 
+# Empty, unless `--build-context wheels=FOLDER` replaces it.
+FROM scratch AS wheels
+WORKDIR /
+
 FROM ${BASE}
-# Triton compiles a small C launcher at run time.
-RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ \
-    && rm -rf /var/lib/apt/lists/*
+# Triton compiles a small C launcher at run time. A base that has the compiler needs no package mirror.
+RUN command -v g++ \
+    || (apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*)
 RUN groupadd --gid 10001 finetune && useradd --uid 10001 --gid 10001 --home-dir /tmp --no-create-home finetune
 
+ARG PIP_NO_INDEX
 WORKDIR /source
 COPY constraints.txt ./
 # Gigabytes, so in a layer that a change to the source neither rebuilds nor pushes again.
-RUN python3 -m venv /opt/venv && /opt/venv/bin/pip install --no-cache-dir -c constraints.txt torch
+RUN --mount=type=bind,from=wheels,target=/wheels --mount=type=secret,id=pip,target=/etc/pip.conf \
+    python3 -m venv /opt/venv \
+    && /opt/venv/bin/pip install --no-cache-dir --find-links /wheels -c constraints.txt torch
 COPY pyproject.toml README.md LICENSE ./
 COPY crds crds
 COPY operator operator
 COPY worker_image worker_image
 # The wheel's extras to install, separated by commas.
 ARG EXTRAS=worker,deepspeed,megatron
-RUN DS_BUILD_OPS=0 /opt/venv/bin/pip install --no-cache-dir -c constraints.txt ".[${EXTRAS}]"
+RUN --mount=type=bind,from=wheels,target=/wheels --mount=type=secret,id=pip,target=/etc/pip.conf \
+    DS_BUILD_OPS=0 /opt/venv/bin/pip install --no-cache-dir --find-links /wheels -c constraints.txt ".[${EXTRAS}]"
 
 # GKE mounts the driver at /usr/local/nvidia. NVIDIA_VISIBLE_DEVICES is left to the device plugin: set here, it would
 # give a pod that asked for no GPU all of its node's.
