@@ -1,0 +1,45 @@
+"""What the Dockerfiles put into the images."""
+
+from pathlib import PurePosixPath
+
+import pytest
+from packaging.utils import canonicalize_name
+
+from tests.images import building
+from tests.images.archive import distributions, paths_in
+from tests.support.jobs import ROOT
+
+pytestmark = [pytest.mark.images, pytest.mark.timeout(3600)]
+
+
+@pytest.fixture(scope="module")
+def paths(built_images):
+    return {name: paths_in(built_images / f"{name}.tar") for name in ("operator", "worker")}
+
+
+def test_only_the_workers_image_holds_torch_and_the_engines(paths):
+    heavy = {"torch", "transformers", "deepspeed", "megatron_core", "megatron_fsdp"}
+    assert heavy <= distributions(paths["worker"]).keys()
+    assert {"finetune_operator", "kopf"} <= distributions(paths["operator"]).keys()
+    assert not heavy & distributions(paths["operator"]).keys()
+    assert not [path for path in paths["operator"] if "torch" in path.parts]
+
+
+def test_every_package_is_at_the_version_that_the_tests_run_with(paths):
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    pins = {canonicalize_name(line.split("==")[0]): line.split("==")[1] for line in lines if "==" in line}
+    installed = {canonicalize_name(name): version for name, version in distributions(paths["worker"]).items()}
+    unpinned = {name for name, version in installed.items() if pins.get(name) != version.partition("+")[0]}
+    assert unpinned <= {"finetune-operator", "pip", "setuptools"}
+
+
+def test_the_wheels_and_pips_settings_stay_out_of_the_layers(paths):
+    assert not [path for path in paths["worker"] if path.is_relative_to("/wheels")]
+    assert PurePosixPath("/etc/pip.conf") not in paths["worker"]
+
+
+def test_a_private_index_gives_the_same_packages(paths, tmp_path):
+    image = building.build("operator-image", tmp_path / "operator.tar", "index")
+    from_index = paths_in(image)
+    image.unlink()
+    assert distributions(from_index) == distributions(paths["operator"])
