@@ -1,0 +1,34 @@
+name: Test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_call:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Make room for torch and its CUDA libraries
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      # The real-node tests run kubelets in a user namespace. That takes newuidmap, a range of subordinate ids, and
+      # leave from AppArmor, which on Ubuntu 24.04 denies such a namespace its capabilities.
+      - name: Allow the jail
+        run: |
+          sudo apt-get update
+          sudo apt-get install --yes uidmap
+          grep --quiet "^$USER:" /etc/subuid ||
+            sudo usermod --add-subuids 1000000-1065535 --add-subgids 1000000-1065535 "$USER"
+          sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
+      - run: .ci/run

@@ -1,0 +1,23 @@
+apiVersion: kustomize.toolkit.fluxcd.io/v1
+kind: Kustomization
+metadata:
+  name: finetune-jobs
+  namespace: flux-system
+spec:
+  dependsOn:
+    - name: finetune-operator
+  interval: 10m
+  retryInterval: 1m
+  sourceRef: {kind: GitRepository, name: flux-system}
+  path: ./examples/gitops/kustomize/overlays/trial
+  prune: true
+  wait: true
+  # Until the first step, not the last: pulling the image and fetching the model have to fit.
+  timeout: 20m
+  # Flux's own check would wait for a suspended job until the timeout.
+  healthCheckExprs:
+    - apiVersion: finetune.dev/v1alpha1
+      kind: FineTuneJob
+      inProgress: status.observedGeneration != metadata.generation
+      failed: status.phase == 'Failed'
+      current: status.phase in ['Running', 'Suspended', 'Succeeded']

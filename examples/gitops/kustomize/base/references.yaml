@@ -1,0 +1,16 @@
+# Where a job names other objects, so that kustomize follows when a suffix or a generator's hash renames them.
+nameReference:
+  - kind: PersistentVolumeClaim
+    fieldSpecs:
+      - {kind: FineTuneJob, path: spec/storage/claimName}
+      - {kind: FineTuneJob, path: spec/workers/podTemplate/spec/volumes/persistentVolumeClaim/claimName}
+  - kind: ConfigMap
+    fieldSpecs:
+      - {kind: FineTuneJob, path: spec/workers/env/valueFrom/configMapKeyRef/name}
+      - {kind: FineTuneJob, path: spec/workers/envFrom/configMapRef/name}
+      - {kind: FineTuneJob, path: spec/workers/podTemplate/spec/volumes/configMap/name}
+  - kind: Secret
+    fieldSpecs:
+      - {kind: FineTuneJob, path: spec/workers/env/valueFrom/secretKeyRef/name}
+      - {kind: FineTuneJob, path: spec/workers/envFrom/secretRef/name}
+      - {kind: FineTuneJob, path: spec/workers/podTemplate/spec/volumes/secret/secretName}

@@ -1,0 +1,10 @@
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: helpdesk-trial
+  labels:
+    pod-security.kubernetes.io/enforce: restricted
+  # Deleting it would delete the claim too.
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
