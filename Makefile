@@ -50,3 +50,5 @@ format: install
 generate: install
 	$(BIN)/python -m finetune_api.crd > $(CRD)
 	cp $(CRD) $(CHART_CRD)
+
+include images.mk

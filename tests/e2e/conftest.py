@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.cluster_job import ClusterJob
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture(scope="session")
@@ -10,10 +11,31 @@ def operator(cluster):
 
 
 @pytest.fixture
-def cluster_job(cluster, operator, tiny_model, chat_file):
-    """A job that is yet to be applied, in a namespace of its own, with a tiny model and rows on its claim."""
-    job = ClusterJob(cluster)
-    job.claim.put(tiny_model(), "base")
-    job.claim.put(chat_file, "chats.jsonl")
-    yield job
-    cluster.delete_namespace(job.namespace)
+def make_cluster_job(cluster, operator, tiny_model, chat_file):
+    """Makes a job that is yet to be applied, in a namespace of its own, with a tiny model and rows on its claim."""
+    jobs = []
+
+    def make(storage_class=None):
+        jobs.append(job := ClusterJob(cluster, storage_class))
+        job.claim.put(tiny_model(), "base")
+        job.claim.put(chat_file, "chats.jsonl")
+        return job
+
+    yield make
+    for job in jobs:
+        cluster.delete_namespace(job.namespace)
+
+
+@pytest.fixture
+def cluster_job(make_cluster_job):
+    return make_cluster_job()
+
+
+@pytest.fixture
+def jail(cluster):
+    """For a test that disturbs nodes or processes. Later tests find the nodes whole again."""
+    if not cluster.jail:
+        pytest.skip("the nodes and processes of an existing cluster are not ours to disturb")
+    yield cluster.jail
+    cluster.kubectl("uncordon", *cluster.nodes)
+    wait_for(lambda: not any(node["spec"].get("taints") for node in cluster.get("nodes")["items"]), "whole nodes", 120)

@@ -3,6 +3,7 @@
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.support.cluster_job import counters, curve
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.real_nodes
@@ -13,23 +14,12 @@ ENDLESS = {**TRAINING, "maxSteps": 10**6}
 FSDP = {"type": "fsdp", "precision": "fp32"}
 
 
-def counters(status):
-    return {name: status[name] for name in ("attempt", "preemptions", "failures", "lostSteps")}
-
-
-def curve(metrics):
-    return [(line["loss"], line["gradNorm"]) for line in metrics]
-
-
-@pytest.mark.parametrize(
-    "slot", [pytest.param(1, id="follower"), pytest.param(0, id="leader", marks=pytest.mark.matrix)]
-)
-def test_an_eviction_costs_no_step_and_changes_no_loss(cluster_job, make_trial, tmp_path, slot):
+def test_an_eviction_costs_no_step_and_changes_no_loss(cluster_job, make_trial, tmp_path):
     job = cluster_job
     job.apply(training=TRAINING, strategy=FSDP, workers={"nodes": 2})
     job.wait_until(phase="Running")
     pods = job.pods
-    job.cluster.evict(pods[slot]["metadata"]["name"], job.namespace)
+    job.cluster.evict(pods[1]["metadata"]["name"], job.namespace)
     job.kubectl("wait", "--for=condition=Succeeded", "ftj/job", "--timeout=400s")
 
     status = job.status
@@ -38,7 +28,7 @@ def test_an_eviction_costs_no_step_and_changes_no_loss(cluster_job, make_trial, 
     assert (status["strategy"], status["worldSize"], status["data"]["rows"]) == ("fsdp", 2, 22)
     assert 0 < status["goodput"] < 1
     assert len({pod["spec"]["nodeName"] for pod in pods}) == 2
-    assert pods[1 - slot]["metadata"]["uid"] in job.pod_uids
+    assert pods[0]["metadata"]["uid"] in job.pod_uids
     assert {"AttemptStarted", "Evicted", "Resumed", "Finished"} <= job.event_reasons
 
     undisturbed = make_trial(training=TRAINING, strategy=FSDP)

@@ -1,13 +1,17 @@
 """`finetune run`, with its real agents and ranks."""
 
+import json
 import os
 import pty
+import shutil
 import signal
 from contextlib import suppress
 
 import psutil
 import pytest
 
+from tests.support import sabotage
+from tests.support.cluster_job import curve
 from tests.support.command import Command
 from tests.support.waiting import wait_for
 
@@ -54,18 +58,55 @@ def test_stopped_then_robbed_of_a_rank_and_of_an_agent_it_equals_the_undisturbed
 
     undisturbed = make_trial(training=TRAINING, lora={"dropout": 0.1})
     undisturbed.finish(2)
-    assert [(line["loss"], line["gradNorm"]) for line in command.metrics] == undisturbed.curve
+    assert curve(command.metrics) == undisturbed.curve
 
 
-def test_killed_outright_it_leaves_no_process(command):
+def test_killed_outright_it_leaves_no_process_and_the_same_command_resumes(command):
     all_cores = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-    command.start("--set", "training.maxSteps=1000000", env=all_cores).wait_for_step(1)
+    command.start("--set", "checkpoint.everySteps=5", env=all_cores).wait_for_step(12)
     processes = command.processes()
     assert {"agent", "rank-factory", "rank-0"} <= {process.name() for process in processes}
     # Forking is only safe from a single thread.
     assert command.processes("rank-factory")[0].num_threads() == 1
     command.kill()
     wait_for(lambda: not any(map(is_alive, processes)), "the workers to die")
+    before = curve(command.metrics)
+
+    assert command.start("--set", "checkpoint.everySteps=5", env=all_cores).wait() == 0, command.stderr
+    assert command.status["resumedFromStep"] + command.status["lostSteps"] == len(before)
+    assert [line["step"] for line in command.metrics] == list(range(1, 151))
+    assert curve(command.metrics)[: len(before)] == before
+
+
+@pytest.mark.matrix
+def test_of_two_commands_on_one_folder_the_later_goes_on(command, tmp_path, tiny_model, chat_file, make_trial):
+    (tmp_path / "hooks").mkdir()
+    shutil.copy(sabotage.__file__, tmp_path / "hooks/sitecustomize.py")
+    (tmp_path / "pace.json").write_text(json.dumps([{"on": r"training step \d+", "do": 1}]))
+    path = os.pathsep.join([str(tmp_path / "hooks"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    slowly = os.environ | {"PYTHONPATH": path, "SABOTAGE": str(tmp_path / "pace.json")}
+    command.start("--set", "checkpoint.everySteps=1", env=slowly).wait_for_step(2)
+
+    later = Command(tmp_path / "later", tiny_model(), chat_file, training=TRAINING, lora={"dropout": 0.1})
+    assert later.start("--storage", tmp_path / "runs").wait() == 0, later.stderr
+    assert (command.wait(), command.status["reason"]) == (1, "Superseded")
+    assert counters(later.status) == counters(command.status) == {"attempt": 1, "preemptions": 0, "failures": 0}
+    undisturbed = make_trial(training=TRAINING, lora={"dropout": 0.1})
+    undisturbed.finish()
+    assert curve(command.metrics) == undisturbed.curve
+
+
+@pytest.mark.matrix
+def test_a_run_in_a_bucket_is_under_its_namespace_and_divergence_leaves_valid_json(command, bucket, tmp_path):
+    job = json.loads((tmp_path / "job.yaml").read_text())
+    (tmp_path / "job.yaml").write_text(json.dumps({**job, "metadata": {"name": "job", "namespace": "team"}}))
+    settings = (f"storage.uri={bucket.uri}", "training.learningRate=1e30", "checkpoint.everySteps=1")
+    command.start(*(f"--set={setting}" for setting in settings), env=os.environ | bucket.environment)
+    assert (command.wait(), command.status["reason"], command.status["failures"]) == (1, "Diverged", 0)
+    assert not (tmp_path / "runs").exists()
+    bucket.fetch("team/job", command.run_folder)
+    saved = command.status["checkpoint"]
+    assert (saved["step"], saved["uri"].startswith(f"{bucket.uri}/team/job/")) == (len(command.metrics), True)
 
 
 def test_a_terminal_gets_a_progress_bar(command):

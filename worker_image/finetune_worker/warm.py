@@ -27,6 +27,7 @@ warnings.simplefilter("ignore", FutureWarning)
 
 for module in (
     "finetune_worker.rank",
+    "finetune_worker.methods.sft",
     "finetune_worker.strategies.ddp",
     "finetune_worker.strategies.fsdp",
     # Loaded lazily otherwise, by the first optimizer and the first model.
@@ -34,6 +35,10 @@ for module in (
     "transformers.models.llama.modeling_llama",
 ):
     importlib.import_module(module)
+
+# Each does a third of a second's work on its first use: a table of patterns, and importing pandas if it is there.
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+importlib.import_module("pyarrow").array([0]).to_numpy()
 
 # Keeps the collector from writing to, and so copying, the pages that ranks share with this process.
 gc.freeze()

@@ -49,6 +49,22 @@ class RealCluster(Cluster):
             namespace=self.operator_namespace,
         )
 
+    @property
+    def operator_pods(self) -> list[dict]:
+        pods = self.get("pods", namespace=self.operator_namespace)["items"]
+        return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+
+    def wait_for_operator(self) -> None:
+        self.kubectl("rollout", "status", "deployment", "--timeout=180s", namespace=self.operator_namespace)
+
+    def move_operator_off(self, node: str) -> None:
+        """So that the node can be disturbed without it."""
+        self.kubectl("cordon", node)
+        on_the_node = f"--field-selector=spec.nodeName={node}"
+        self.kubectl("delete", "pods", on_the_node, namespace=self.operator_namespace)
+        self.wait_for_operator()
+        self.kubectl("uncordon", node)
+
     def claim(self, namespace: str, storage_class: str | None = None) -> Claim:
         return Claim(self, namespace, self.operator_image, storage_class or self.storage_class)
 
