@@ -9,6 +9,10 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 from pydantic.alias_generators import to_camel
 
+# Leaves room for a pod's suffix within a host name's 63 characters.
+MAX_NAME_LENGTH = 40
+NAME_PATTERN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
+
 
 class Document(BaseModel):
     """JSON with camelCase keys. Unknown keys are ignored, so that releases of different ages can talk."""

@@ -9,7 +9,8 @@ from pydantic_core import core_schema
 from ruamel.yaml import YAML
 
 from finetune_api import GROUP, KIND, PLURAL, VERSION
-from finetune_api.job import MAX_NAME_LENGTH, FineTuneJob
+from finetune_api.base import MAX_NAME_LENGTH
+from finetune_api.job import FineTuneJob
 from finetune_api.spec import WHAT
 
 Schema = dict[str, Any]

@@ -91,9 +91,9 @@ class Resources(Section):
 
 
 class EnvVar(Section):
-    name: str = Field(min_length=1)
+    name: str = Field(min_length=1, max_length=1024)
     """The variable's name."""
-    value: str | None = None
+    value: Annotated[str, Field(max_length=2**17 - 2048)] | None = None
     """The variable's value."""
     value_from: dict[str, Any] | None = None
     """Where the value comes from, as on a container, such as a secretKeyRef."""
@@ -112,9 +112,9 @@ class Workers(Section):
     """The worker image. Absent: the operator's default at the job's first start, which is then kept."""
     resources: Resources = Resources()
     """The worker container's resources."""
-    env: list[EnvVar] = []
+    env: list[EnvVar] = Field([], max_length=1024)
     """Environment variables, as on a container."""
-    env_from: list[dict[str, Any]] = []
+    env_from: list[dict[str, Any]] = Field([], max_length=256)
     """Secrets and ConfigMaps to take environment variables from, as on a container."""
     pod_template: dict[str, Any] = {}
     """A pod's `metadata` and `spec`, merged over the generated pod. Lists of named items are merged by name. The
@@ -145,6 +145,11 @@ class Checkpoint(Section):
     """Also save after each step whose number is a multiple of this."""
     keep: Positive = 2
     """How many of the newest checkpoints to keep."""
+
+
+class Export(Section):
+    merge: bool = False
+    """With LoRA, also write merged/: the whole model with the adapter folded in."""
 
 
 class FailurePolicy(Section):

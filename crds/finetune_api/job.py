@@ -4,19 +4,16 @@ from typing import Literal
 
 from pydantic import Field
 
-from finetune_api.base import Document
+from finetune_api.base import MAX_NAME_LENGTH, NAME_PATTERN, Document
 from finetune_api.spec import Spec
 from finetune_api.status import Status
-
-# Leaves room for a pod's suffix within a host name's 63 characters.
-MAX_NAME_LENGTH = 40
-NAME_PATTERN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
 
 
 class Metadata(Document):
     name: str = Field(max_length=MAX_NAME_LENGTH, pattern=NAME_PATTERN)
     namespace: str = Field("default", max_length=63, pattern=NAME_PATTERN)
     uid: str = ""
+    labels: dict[str, str] = {}
     generation: int = 1
     resource_version: str | None = None
     deletion_timestamp: str | None = None

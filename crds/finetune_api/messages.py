@@ -31,6 +31,8 @@ class Assignment(Document):
     nodes: int = 1
     leader: str = ""
     run_id: str | None = None
+    # The run folder of model.fromJob, as a path or a URI. Absent: beside this job's own.
+    parent_folder: str | None = None
     # With this set, an empty run folder is a loss and not a fresh start.
     has_checkpoint: bool = False
 

@@ -2,11 +2,13 @@
 
 from typing import Literal
 
-from finetune_api.base import Rule, Section
-from finetune_api.how import Checkpoint, FailurePolicy, Strategy, Workers
+from finetune_api.base import Count, Positive, Rule, Section
+from finetune_api.how import Checkpoint, Export, FailurePolicy, Strategy, Workers
 from finetune_api.what import Data, Lora, Model, Storage, Training
 
 WHAT = ("model", "data", "method", "lora", "training", "storage")
+# The workers are not told of these, so an edit of them interrupts nothing.
+FOR_THE_OPERATOR = ("suspend", "ttl_seconds_after_finished", "active_deadline_seconds")
 
 DEFAULT_LEARNING_RATES = {"sft": 2e-5}
 ADAPTER_RATE_FACTOR = 10
@@ -32,10 +34,16 @@ class Spec(Section):
     """The pods."""
     checkpoint: Checkpoint = Checkpoint()
     """When to save, and what to keep."""
+    output: Export = Export()
+    """What to write at the end."""
     failure_policy: FailurePolicy = FailurePolicy()
     """How much trouble to put up with."""
     suspend: bool = False
     """True saves and frees the pods. False goes on from the same step."""
+    ttl_seconds_after_finished: Count | None = None
+    """Deletes the job and its pods this long after it has succeeded or failed. Its files stay."""
+    active_deadline_seconds: Positive | None = None
+    """Saves and fails the job this long after its pods were first asked for. A suspension starts that clock again."""
 
     rules = (
         # With the ranks left to the GPUs, the workers make this check.
@@ -66,4 +74,4 @@ class Spec(Section):
 
     @property
     def how_digest(self) -> str:
-        return self.digest(set(Spec.model_fields) - {*WHAT, "suspend"})
+        return self.digest(set(Spec.model_fields) - {*WHAT, *FOR_THE_OPERATOR})

@@ -55,6 +55,8 @@ class SavedCheckpoint(Document):
 class Output(Document):
     model: str
     """The folder of the trained model or adapter, as the workers see it."""
+    merged: str | None = None
+    """The folder of the model with its adapter folded in, if that was asked for."""
 
 
 class Cause(Document):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from finetune_api.base import WHOLE, Count, Location, Name, Positive, Rule, Section
+from finetune_api.base import MAX_NAME_LENGTH, NAME_PATTERN, WHOLE, Count, Location, Name, Positive, Rule, Section
 
 COLUMNS = ("messages", "tools", "prompt", "completion")
 ALL_LINEAR = "all-linear"
@@ -19,12 +19,15 @@ class Model(Section):
     """The branch, tag or commit of `name`. It is resolved to a commit once, and that commit is kept."""
     path: Location | None = None
     """A folder with a transformers model and its tokenizer: an s3:// URI, or relative to the storage root."""
+    from_job: Annotated[str, Field(max_length=MAX_NAME_LENGTH, pattern=NAME_PATTERN)] | None = None
+    """Another job in this namespace. This one waits for it, and then starts from its merged model, or from its model
+    if it had no LoRA."""
 
     rules = (
         Rule(
-            "set exactly one of name and path",
-            "has(self.name) != has(self.path)",
-            lambda self: (self.name is None) != (self.path is None),
+            "set exactly one of name, path and fromJob",
+            "[has(self.name), has(self.path), has(self.fromJob)].exists_one(present, present)",
+            lambda self: [self.name, self.path, self.from_job].count(None) == 2,
         ),
     )
 
@@ -60,7 +63,7 @@ class Data(Section):
 
 
 class Lora(Section):
-    rank: Positive = 16
+    rank: Annotated[int, Field(ge=1, le=2**16), WHOLE] = 16
     """The rank of each update."""
     alpha: float = Field(32, gt=0)
     """Updates are scaled by alpha / rank."""
@@ -85,7 +88,7 @@ class Training(Section):
     """Passes over the data. A fraction is allowed, and is rounded up to a whole step."""
     max_steps: Positive | None = None
     """The number of optimizer steps. It wins over epochs."""
-    batch_size: Positive = 32
+    batch_size: Annotated[int, Field(ge=1, le=2**20), WHOLE] = 32
     """Rows in one optimizer step, over all ranks."""
     learning_rate: float | None = Field(None, ge=0)
     """The peak learning rate. Absent: 2e-5, or 2e-4 with LoRA."""

@@ -11,8 +11,8 @@ MEGATRON = {"type": "megatron", "parallelism": {"tensor": 2, "pipeline": 2}}
 # Each with the words that both have to say.
 REFUSED = {
     "no model": (manifest(model=None), "spec.model"),
-    "two models": (manifest(model={"name": "org/model"}), "exactly one of name and path"),
-    "empty model": (manifest(model={"path": None}), "exactly one of name and path"),
+    "two models": (manifest(model={"name": "org/model"}), "exactly one of name, path and fromJob"),
+    "empty model": (manifest(model={"path": None}), "exactly one of name, path and fromJob"),
     "no sources": (manifest(data={"train": []}), "spec.data.train"),
     "columns the wrong way round": (
         manifest(data={"train": [{"path": "a", "columns": {"question": "prompt"}}]}),

@@ -78,10 +78,15 @@ spec:
                     minLength: 1
                     type: string
                     description: 'A folder with a transformers model and its tokenizer: an s3:// URI, or relative to the storage root.'
+                  fromJob:
+                    maxLength: 40
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: Another job in this namespace. This one waits for it, and then starts from its merged model, or from its model if it had no LoRA.
                 type: object
                 x-kubernetes-validations:
-                - message: set exactly one of name and path
-                  rule: has(self.name) != has(self.path)
+                - message: set exactly one of name, path and fromJob
+                  rule: '[has(self.name), has(self.path), has(self.fromJob)].exists_one(present, present)'
                 description: The model to start from.
               data:
                 properties:
@@ -159,7 +164,7 @@ spec:
                   rank:
                     default: 16
                     description: The rank of each update.
-                    maximum: 2147483647
+                    maximum: 65536
                     minimum: 1
                     type: integer
                   alpha:
@@ -204,7 +209,7 @@ spec:
                   batchSize:
                     default: 32
                     description: Rows in one optimizer step, over all ranks.
-                    maximum: 2147483647
+                    maximum: 1048576
                     minimum: 1
                     type: integer
                   learningRate:
@@ -477,9 +482,11 @@ spec:
                       properties:
                         name:
                           description: The variable's name.
+                          maxLength: 1024
                           minLength: 1
                           type: string
                         value:
+                          maxLength: 129024
                           type: string
                           description: The variable's value.
                         valueFrom:
@@ -489,6 +496,7 @@ spec:
                       required:
                       - name
                       type: object
+                    maxItems: 1024
                     type: array
                   envFrom:
                     default: []
@@ -496,6 +504,7 @@ spec:
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 256
                     type: array
                   podTemplate:
                     default: {}
@@ -540,6 +549,16 @@ spec:
                   everySeconds: 300
                   keep: 2
                 description: When to save, and what to keep.
+              output:
+                properties:
+                  merge:
+                    default: false
+                    description: 'With LoRA, also write merged/: the whole model with the adapter folded in.'
+                    type: boolean
+                type: object
+                default:
+                  merge: false
+                description: What to write at the end.
               failurePolicy:
                 properties:
                   maxFailures:
@@ -570,6 +589,16 @@ spec:
                 default: false
                 description: True saves and frees the pods. False goes on from the same step.
                 type: boolean
+              ttlSecondsAfterFinished:
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+                description: Deletes the job and its pods this long after it has succeeded or failed. Its files stay.
+              activeDeadlineSeconds:
+                maximum: 2147483647
+                minimum: 1
+                type: integer
+                description: Saves and fails the job this long after its pods were first asked for. A suspension starts that clock again.
             required:
             - model
             - data
@@ -736,6 +765,9 @@ spec:
                   model:
                     description: The folder of the trained model or adapter, as the workers see it.
                     type: string
+                  merged:
+                    type: string
+                    description: The folder of the model with its adapter folded in, if that was asked for.
                 required:
                 - model
                 type: object
