@@ -787,6 +787,37 @@ spec:
                   shape:
                     type: string
                     description: A digest of the fields that the roster's pods were made from.
+                  podGroup:
+                    type: string
+                    description: The Kueue pod group that the roster's pods form.
+                  parent:
+                    properties:
+                      name:
+                        description: The job that model.fromJob names.
+                        type: string
+                      folder:
+                        description: Its run folder, as the workers see it.
+                        type: string
+                      claimName:
+                        type: string
+                        description: Its claim, if that is not this job's.
+                    required:
+                    - name
+                    - folder
+                    type: object
+                    description: The finished job that this one starts from. It is kept, since that job may be deleted.
+                  activeSince:
+                    format: date-time
+                    type: string
+                    description: What activeDeadlineSeconds counts from.
+                  shortSince:
+                    format: date-time
+                    type: string
+                    description: Since when the pods have held some nodes, but too few to train.
+                  savedAt:
+                    format: date-time
+                    type: string
+                    description: When the newest checkpoint was first reported.
                   group:
                     properties:
                       members:

@@ -8,6 +8,8 @@ from finetune_api.base import MAX_NAME_LENGTH, NAME_PATTERN, Document
 from finetune_api.spec import Spec
 from finetune_api.status import Status
 
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+
 
 class Metadata(Document):
     name: str = Field(max_length=MAX_NAME_LENGTH, pattern=NAME_PATTERN)
@@ -30,3 +32,7 @@ class FineTuneJob(Document):
     and how to run it, which can be edited at any time."""
     status: Status = Status()
     """What the operator has observed."""
+
+    @property
+    def queue(self) -> str | None:
+        return self.metadata.labels.get(QUEUE_LABEL) or None

@@ -3,7 +3,9 @@
 Agents outlive operators, so a field may be added but never changed. `version` is for a change that cannot be ignored.
 """
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
 
 from finetune_api import GROUP
 from finetune_api.base import Document
@@ -14,6 +16,9 @@ AGENT_PORT = 8471
 ASSIGNMENT_ANNOTATION = f"{GROUP}/assignment"
 # A report has to fit in a pod's termination message, which keeps 4 KiB.
 MAX_MESSAGE_LENGTH = 1500
+# An assignment has to fit in a pod's annotations, which take 256 KiB between them.
+MAX_SPEC_BYTES = 200 * 2**10
+_LONGEST_TEXT, _LARGEST_COUNT = 2**13, 2**40
 
 
 class Assignment(Document):
@@ -65,7 +70,7 @@ class Outcome(Document):
     """How an attempt ended on one node."""
 
     kind: Literal["Invalid", "Waiting", "Failed", "PeerLost", "Stopped", "Succeeded"]
-    reason: str = ""
+    reason: str = Field("", pattern="^[A-Za-z]{0,64}$")
     message: str = ""
     straggler: Straggler | None = None
 
@@ -111,9 +116,25 @@ class Report(Document):
     # The model's files are on this node, or fetching them has been given up.
     prepared: bool = False
     # Already listening for the next attempt's ranks.
-    rendezvous_port: int = 0
+    rendezvous_port: int = Field(0, le=65535)
     terminating: bool = False
     attempt: int = 0
     # Absent while the attempt's ranks run.
     outcome: Outcome | None = None
     run: RunReport = RunReport()
+
+    @model_validator(mode="after")
+    def _is_fit_for_a_status(self) -> Self:
+        """A pod runs its owner's image, which may say anything."""
+        _check_bounds(self.model_dump(exclude_none=True))
+        return self
+
+
+def _check_bounds(fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            _check_bounds(value)
+        elif isinstance(value, str) and len(value) > _LONGEST_TEXT:
+            raise ValueError(f"{name} is too long")
+        elif isinstance(value, int) and not 0 <= value <= _LARGEST_COUNT:
+            raise ValueError(f"{name} is out of range")

@@ -107,6 +107,15 @@ class Suspect(Document):
     """When this is forgotten."""
 
 
+class Parent(Document):
+    name: str
+    """The job that model.fromJob names."""
+    folder: str
+    """Its run folder, as the workers see it."""
+    claim_name: str | None = None
+    """Its claim, if that is not this job's."""
+
+
 class Lifecycle(Document):
     roster: list[str] = []
     """The pods that should exist, by slot."""
@@ -114,6 +123,16 @@ class Lifecycle(Document):
     """Raised whenever a slot gets a new pod, so that no name is used twice."""
     shape: str | None = None
     """A digest of the fields that the roster's pods were made from."""
+    pod_group: str | None = None
+    """The Kueue pod group that the roster's pods form."""
+    parent: Parent | None = None
+    """The finished job that this one starts from. It is kept, since that job may be deleted."""
+    active_since: datetime | None = None
+    """What activeDeadlineSeconds counts from."""
+    short_since: datetime | None = None
+    """Since when the pods have held some nodes, but too few to train."""
+    saved_at: datetime | None = None
+    """When the newest checkpoint was first reported."""
     group: Group | None = None
     """The attempt that is under way."""
     setback: Cause | None = None

@@ -2,98 +2,168 @@
 
 import asyncio
 import logging
-from datetime import UTC, datetime
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 
 import aiohttp
+from prometheus_client import Counter, Histogram
 from pydantic import ValidationError
 
 from finetune_api.job import FineTuneJob, Metadata
 from finetune_api.problems import describe
 from finetune_api.status import Status
-from finetune_operator.backends.agents import Agents
-from finetune_operator.backends.cluster import ClusterBackend, PodRefused
+from finetune_operator.backends.agents import AgentClient, Agents
+from finetune_operator.backends.cache import Cache
+from finetune_operator.backends.cluster import Cluster, ClusterBackend
+from finetune_operator.backends.cluster_writes import Outdated, Refused
+from finetune_operator.backends.diagnosis import Claims
 from finetune_operator.backends.kube import ApiError, Kube
-from finetune_operator.lifecycle import phases
-from finetune_operator.manifests import Manifest
+from finetune_operator.lifecycle import bounds, phases
+from finetune_operator.manifests import JOB_NAME_LABEL, Manifest
 from finetune_operator.reconcile import reconcile, rest
+from finetune_operator.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_PROGRESS_SECONDS = 10
-# A watch gives no event for what is deleted while it reconnects.
-_RESYNC_SECONDS = 30
-_RESYNC_SECONDS_WHEN_OVER = 3600
-_LONGEST_RETRY_SECONDS = 10
+Key = tuple[str, str]
+
+_LONGEST_RETRY_SECONDS = 5
+# Beyond this many, each is looked at less often without a reason, so that the API server's load stays level.
+_MANY_JOBS = 200
+_PASSES = Counter("finetune_operator_passes", "Passes over jobs.", ("result",))
+_PASS_SECONDS = Histogram("finetune_operator_pass_seconds", "The time that a pass takes, its calls included.")
+
+
+@dataclass
+class _Entry:
+    cache: Cache = field(default_factory=Cache)
+    wake: asyncio.Event = field(default_factory=asyncio.Event)
+    task: asyncio.Task[None] | None = None
 
 
 class Controller:
-    def __init__(self, kube: Kube, session: aiohttp.ClientSession, default_image: str) -> None:
-        self._kube, self._session, self._default_image = kube, session, default_image
-        self._jobs: dict[tuple[str, str], tuple[asyncio.Event, asyncio.Task[None]]] = {}
+    def __init__(self, kube: Kube, client: AgentClient, settings: Settings) -> None:
+        self._client = client
+        self._entries: dict[Key, _Entry] = {}
+        self._cluster = Cluster(
+            kube,
+            Claims(kube),
+            settings.platform,
+            settings.worker_image,
+            timedelta(seconds=settings.gang_seconds),
+            stretch=lambda: max(1, len(self._entries) / _MANY_JOBS),
+        )
+        self.leads = False
 
-    def wake(self, namespace: str, name: str) -> None:
-        if (namespace, name) in self._jobs:
-            self._jobs[namespace, name][0].set()
-        else:
-            wake = asyncio.Event()
-            self._jobs[namespace, name] = wake, asyncio.create_task(self._drive(namespace, name, wake))
+    def statuses(self) -> Iterator[tuple[Key, Manifest]]:
+        return ((key, entry.cache.job.get("status", {})) for key, entry in self._entries.items() if entry.cache.job)
 
-    async def stop(self) -> None:
-        tasks = [task for _, task in self._jobs.values()]
+    def job_changed(self, body: Manifest, deleted: bool) -> None:
+        key = body["metadata"]["namespace"], body["metadata"]["name"]
+        entry = self._entries.setdefault(key, _Entry())
+        self._after_change(key, entry, entry.cache.offer_job(body, deleted))
+        # Its own writes are no news to a job's task, but they are to a job that waits for it.
+        if body.get("status", {}).get("phase") != "Running":
+            for other_key, other in self._entries.items():
+                if other_key[0] == key[0] and other.cache.job and _parent_of(other.cache.job) == key[1]:
+                    other.wake.set()
+
+    def pod_changed(self, pod: Manifest, deleted: bool) -> None:
+        key = pod["metadata"]["namespace"], pod["metadata"]["labels"][JOB_NAME_LABEL]
+        entry = self._entries.setdefault(key, _Entry())
+        self._after_change(key, entry, entry.cache.offer_pod(pod, deleted))
+
+    async def lead(self) -> None:
+        """Drives the jobs until it is cancelled."""
+        log.info("This replica leads.")
+        self.leads = True
+        try:
+            for key, entry in list(self._entries.items()):
+                self._after_change(key, entry, is_news=True)
+            await asyncio.Event().wait()
+        finally:
+            await self.aclose()
+
+    async def aclose(self) -> None:
+        self.leads = False
+        tasks = [entry.task for entry in self._entries.values() if entry.task]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _drive(self, namespace: str, name: str, wake: asyncio.Event) -> None:
-        agents = Agents(self._session, wake.set, _PROGRESS_SECONDS)
-        backend = ClusterBackend(self._kube, agents, namespace, name, self._default_image)
+    def _after_change(self, key: Key, entry: _Entry, is_news: bool) -> None:
+        if entry.task and not entry.task.done():
+            if is_news:
+                entry.wake.set()
+        elif not entry.cache.job and not entry.cache.pods:
+            del self._entries[key]
+        elif self.leads:
+            entry.task = asyncio.create_task(self._drive(key, entry))
+
+    async def _drive(self, key: Key, entry: _Entry) -> None:
+        agents = Agents(self._client, entry.wake.set)
+        backend = ClusterBackend(self._cluster, entry.cache, agents, *key)
         errors = 0
         try:
-            while True:
+            while entry.cache.job or entry.cache.pods:
+                entry.wake.clear()
                 try:
-                    body = await backend.read()
-                    if body and not body["metadata"].get("deletionTimestamp"):
-                        until, at_most = await _pass(body, backend)
-                    elif wake.is_set():
-                        # It may have been created again since it was read.
-                        until, at_most = None, 0
-                    else:
-                        return
-                    errors = 0
+                    with _PASS_SECONDS.time():
+                        until = await _pass(backend)
+                    at_most, errors = backend.seconds_to_next_look, 0
+                    _PASSES.labels("ok").inc()
                 except Exception as error:
-                    _log_failure(f"{namespace}/{name}", error)
+                    _note_failure(key, error)
+                    backend.distrust_cache()
                     errors += 1
-                    until, at_most = None, min(_LONGEST_RETRY_SECONDS, 0.05 * 2 ** min(errors, 10))
-                await rest(wake, until, at_most)
+                    longest = _LONGEST_RETRY_SECONDS * self._cluster.stretch()
+                    until, at_most = None, min(longest, 0.05 * 2 ** min(errors, 10))
+                await rest(entry.wake, until, at_most if entry.cache.job or entry.cache.pods else 0)
+            del self._entries[key]
         finally:
             agents.follow({})
-            del self._jobs[namespace, name]
 
 
-async def _pass(body: Manifest, backend: ClusterBackend) -> tuple[datetime | None, float]:
+def _parent_of(job: Manifest) -> str | None:
+    return job["spec"].get("model", {}).get("fromJob")
+
+
+async def _pass(backend: ClusterBackend) -> datetime | None:
+    """Returns when the job has to be looked at again."""
+    body = await backend.read()
+    if not body or body["metadata"].get("deletionTimestamp"):
+        backend.let_go()
+        await backend.dequeue_leftovers(None)
+        return None
+    await backend.dequeue_leftovers(body["metadata"]["uid"])
     try:
         job = FineTuneJob.model_validate(body)
     except ValidationError as error:
+        backend.let_go()
         await _refuse(body, describe(error, FineTuneJob), backend)
-        return None, _RESYNC_SECONDS_WHEN_OVER
-    decision = await reconcile(job, backend)
-    return decision.wake_at, _RESYNC_SECONDS_WHEN_OVER if phases.is_over(decision.status) else _RESYNC_SECONDS
+        return None
+    return (await reconcile(job, backend)).wake_at
 
 
 async def _refuse(body: Manifest, problem: str, backend: ClusterBackend) -> None:
     """For a job that got past a schema which is not this release's. Its workers, if any, are left as they are."""
-    metadata, before = Metadata.model_validate(body["metadata"]), Status.model_validate(body.get("status", {}))
+    metadata = Metadata.model_validate(body["metadata"])
+    before = Status.model_validate(body.get("status", {}))
     status = before.model_copy(deep=True)
     status.observed_generation = metadata.generation
-    phases.set_phase(status, ("Failed", "InvalidSpec", problem), datetime.now(UTC))
+    phases.set_phase(status, ("Failed", bounds.INVALID_SPEC, problem), datetime.now(UTC))
     if status != before and before.phase != "Succeeded":
         await backend.write_status(metadata, status)
 
 
-def _log_failure(job: str, error: Exception) -> None:
-    if isinstance(error, PodRefused) or (isinstance(error, ApiError) and error.status == 409):
-        log.debug("%s: %s", job, error)
+def _note_failure(key: Key, error: Exception) -> None:
+    job = {"namespace": key[0], "job": key[1]}
+    is_expected = isinstance(error, Refused | Outdated) or (isinstance(error, ApiError) and error.status == 409)
+    _PASSES.labels("retry" if is_expected else "error").inc()
+    if is_expected:
+        log.debug("The pass will be made again: %r", error, extra=job)
     elif isinstance(error, ApiError | aiohttp.ClientError | TimeoutError):
-        log.warning("%s: a call to the API server failed, and will be made again: %r", job, error)
+        log.warning("A call to the API server failed, and will be made again: %r", error, extra=job)
     else:
-        log.error("%s: the pass failed, and will be made again.", job, exc_info=error)
+        log.error("The pass failed, and will be made again.", exc_info=error, extra=job)

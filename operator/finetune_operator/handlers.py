@@ -1,5 +1,6 @@
-"""kopf's part: it watches jobs and their pods, and wakes the controller. Nothing is decided or stored here."""
+"""kopf's part: it watches jobs and their pods, and tells the controller. Nothing is decided or stored here."""
 
+import itertools
 from typing import Any
 
 import kopf
@@ -31,12 +32,12 @@ def registry(controller: Controller, kube: Kube) -> kopf.OperatorRegistry:
         )
 
     @kopf.on.event(GROUP, VERSION, PLURAL, registry=handlers)
-    async def job_changed(meta: kopf.Meta, **_: Any) -> None:
-        controller.wake(meta["namespace"], meta["name"])
+    async def job_changed(event: kopf.RawEvent, **_: Any) -> None:
+        controller.job_changed(dict(event["object"]), deleted=event["type"] == "DELETED")
 
     @kopf.on.event("v1", "pods", labels={JOB_NAME_LABEL: kopf.PRESENT}, registry=handlers)
-    async def pod_changed(meta: kopf.Meta, **_: Any) -> None:
-        controller.wake(meta["namespace"], meta["labels"][JOB_NAME_LABEL])
+    async def pod_changed(event: kopf.RawEvent, **_: Any) -> None:
+        controller.pod_changed(dict(event["object"]), deleted=event["type"] == "DELETED")
 
     return handlers
 
@@ -47,6 +48,8 @@ def settings() -> kopf.OperatorSettings:
     chosen.watching.label_selectors["v1", "pods"] = JOB_NAME_LABEL
     # Ends a watch whose connection has died without a word.
     chosen.watching.server_timeout, chosen.watching.client_timeout = 300, 330
+    # By default it waits ever longer for an API server that is away, and then gives up.
+    chosen.networking.error_backoffs = itertools.repeat(2)
     # Each of these would need rights that the operator does without.
     chosen.scanning.disabled = True
     chosen.posting.enabled = False

@@ -17,8 +17,8 @@ class Backend(Protocol):
 
     async def observe(self, job: FineTuneJob) -> Seen: ...
 
-    async def record(self, job: FineTuneJob, status: Status) -> None:
-        """Raises if the job has changed since it was read."""
+    async def record(self, job: FineTuneJob, status: Status) -> FineTuneJob:
+        """Returns the job as stored. Raises if the job has changed since it was read."""
 
     async def apply(self, job: FineTuneJob, actions: list[Action]) -> None: ...
 
@@ -31,9 +31,9 @@ async def reconcile(job: FineTuneJob, backend: Backend) -> Decision:
     # First, so that a restart never uses an attempt's number or a pod's name twice. Even with nothing new to
     # record, it proves that the actions do not follow from an outdated job.
     if decision.status != job.status or decision.actions:
-        await backend.record(job, decision.status)
+        job = await backend.record(job, decision.status)
     try:
-        await backend.apply(job.model_copy(update={"status": decision.status}), decision.actions)
+        await backend.apply(job, decision.actions)
     finally:
         await backend.announce(job, decision.events)
     return decision

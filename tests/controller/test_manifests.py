@@ -1,7 +1,9 @@
 import pytest
 
 from finetune_api.messages import Assignment, Report
+from finetune_operator.lifecycle.decision import Create
 from finetune_operator.manifests.merge import merge
+from finetune_operator.manifests.platform import Platform
 from finetune_operator.manifests.pod import worker_pod
 from finetune_operator.manifests.pod_status import final_report, worker_of
 from tests.controller.builders import job
@@ -10,7 +12,7 @@ WAIT = Assignment(order="wait", job_name="job", job_uid="abcdef-123")
 
 
 def pod(**workers):
-    return worker_pod(job(workers={"image": "ours", **workers}), "job-0", WAIT)
+    return worker_pod(job(workers={"image": "ours", **workers}), Create("job-0", WAIT), Platform())
 
 
 def by_name(items):

@@ -69,4 +69,4 @@ def test_a_refused_pod_is_named_and_is_created_once_the_cause_is_gone(control_pl
         control_plane.apply(manifest(workers={"podTemplate": {"spec": {"serviceAccountName": "trainer"}}}), namespace)
         assert '"trainer" not found' in status_when(control_plane, namespace, "job", "PodRefused")["message"]
         control_plane.kubectl("create", "serviceaccount", "trainer", namespace=namespace)
-        assert status_when(control_plane, namespace, "job", "Unschedulable")["failures"] == 0
+        assert status_when(control_plane, namespace, "job", "ClaimMissing")["failures"] == 0

@@ -1,26 +1,32 @@
 """The API server, spoken to in plain JSON. The client's typed models would drop unknown fields of a pod template."""
 
+import asyncio
 import json
 import os
 from typing import Any
 
 from kubernetes.aio import client, config
+from prometheus_client import Counter
 
 from finetune_operator.manifests import Manifest
 
 _TIMEOUT_SECONDS = 30
+# Fewer than the client's 100 connections, so that the lease's renewal never queues.
+_CONCURRENT_CALLS = 96
+_REQUESTS = Counter("finetune_operator_api_requests", "Calls to the API server, watches aside.", ("method", "code"))
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, reason: str = "") -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.reason = status, reason
 
 
 class Kube:
     def __init__(self, api: Any) -> None:
-        self._api = api
+        self.api = api
         self.configuration = api.configuration
+        self._slots = asyncio.Semaphore(_CONCURRENT_CALLS)
 
     @classmethod
     async def connect(cls) -> "Kube":
@@ -30,22 +36,35 @@ class Kube:
             await config.load_kube_config(persist_config=False)
         return cls(client.ApiClient())
 
-    async def close(self) -> None:
-        await self._api.close()
+    async def aclose(self) -> None:
+        await self.api.close()
+
+    async def find(self, path: str) -> Manifest | None:
+        try:
+            return await self.call("GET", path)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return None
 
     async def call(self, method: str, path: str, body: Manifest | None = None, **query: str) -> Manifest:
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        request = await self._api.param_serialize(
-            method,
-            path,
-            query_params=list(query.items()),
-            header_params={"Accept": "application/json", "Content-Type": content_type},
-            body=body,
-            auth_settings=["BearerToken"],
-        )
-        response = await self._api.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
-        data = await response.read()
+        async with self._slots:
+            request = await self.api.param_serialize(
+                method,
+                path,
+                query_params=list(query.items()),
+                header_params={"Accept": "application/json", "Content-Type": content_type},
+                body=body,
+                auth_settings=["BearerToken"],
+            )
+            code = "none"
+            try:
+                response = await self.api.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
+                data, code = await response.read(), str(response.status)
+            finally:
+                _REQUESTS.labels(method, code).inc()
         if response.status < 300:
             return json.loads(data)
-        is_status = data.startswith(b"{")
-        raise ApiError(response.status, json.loads(data).get("message", "") if is_status else str(response.reason))
+        status = json.loads(data) if data.startswith(b"{") else {"message": str(response.reason)}
+        raise ApiError(response.status, status.get("message", ""), status.get("reason", ""))

@@ -64,8 +64,9 @@ class LocalBackend:
                 self._agents.reports[name] = Report.model_validate_json(self._file(name, "final").read_bytes())
         return Seen({name: _worker(name, node) for name, node in self._nodes.items()}, dict(self._agents.reports))
 
-    async def record(self, job: FineTuneJob, status: Status) -> None:
+    async def record(self, job: FineTuneJob, status: Status) -> FineTuneJob:
         self.job = self.job.model_copy(update={"status": status})
+        return job.model_copy(update={"status": status})
 
     async def apply(self, job: FineTuneJob, actions: list[Action]) -> None:
         for action in actions:

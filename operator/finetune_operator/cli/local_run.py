@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,7 +10,7 @@ from tempfile import TemporaryDirectory
 from finetune_api.how import Workers
 from finetune_api.job import FineTuneJob
 from finetune_api.status import Status
-from finetune_operator.backends.agents import Agents, agent_session
+from finetune_operator.backends.agents import AgentClient, Agents
 from finetune_operator.backends.local import Folders, LocalBackend
 from finetune_operator.cli.display import Display
 from finetune_operator.reconcile import reconcile, rest
@@ -34,7 +35,9 @@ class Ending:
 def _without_pod_fields(job: FineTuneJob) -> FineTuneJob:
     kept = ("nodes", "min_nodes", "settle_seconds", "processes_per_node")
     local = Workers().model_copy(update={name: getattr(job.spec.workers, name) for name in kept})
-    return job.model_copy(update={"spec": job.spec.model_copy(update={"workers": local})})
+    return job.model_copy(
+        update={"spec": job.spec.model_copy(update={"workers": local, "ttl_seconds_after_finished": None})}
+    )
 
 
 def _suspended(job: FineTuneJob) -> FineTuneJob:
@@ -54,9 +57,9 @@ async def run_locally(job: FineTuneJob, storage: Path, inputs: Path, display: Di
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, on_signal, number)
-    async with agent_session() as session:
+    async with aclosing(AgentClient(_PROGRESS_SECONDS)) as client:
         with TemporaryDirectory(prefix="finetune-") as scratch:
-            agents = Agents(session, wake.set, _PROGRESS_SECONDS)
+            agents = Agents(client, wake.set)
             folders = Folders(storage, inputs, Path(scratch))
             backend = LocalBackend(_without_pod_fields(job), folders, agents, wake.set, display.event, display.output)
             try:

@@ -6,59 +6,83 @@ from typing import Any
 from finetune_api.job import FineTuneJob
 from finetune_api.messages import Assignment
 from finetune_api.status import Group, Status
-from finetune_operator.lifecycle import budget, phases, suspects
-from finetune_operator.lifecycle.decision import Action, Assign, Create, Delete
-from finetune_operator.lifecycle.seen import Seen, Worker
+from finetune_operator.lifecycle import bounds, budget, phases, queueing, roster, suspects
+from finetune_operator.lifecycle.decision import Action, Assign, Create, Delete, Dequeue, Expire
+from finetune_operator.lifecycle.seen import Seen
 
 
 def actions_for(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> list[Action]:
-    state = status.lifecycle
-    backs_off = budget.backs_off(status, now)
-    # A worker that has exited costs nothing, and its log says why.
-    keeps_logs = backs_off or phases.is_over(status)
-    actions: list[Action] = []
-    for worker in seen.workers.values():
-        if worker.gone_at:
-            continue
-        if state.group and worker.name in state.group.members:
-            actions += _instruct(job, status, state.group, worker)
-        elif phases.is_over(status) and worker.state == "running":
-            actions += [Assign(worker.name, _assignment(job, "exit"))] if worker.told[0] != "exit" else []
-        elif worker.name not in state.roster and not (worker.state == "exited" and keeps_logs):
-            actions.append(Delete(worker.name))
-    # A pod made while an edit or a suspension drains the attempt might only have to be deleted again.
-    outdated = job.spec.suspend or (state.group and state.group.how != job.spec.how_digest)
-    pauses = backs_off or (state.refill_at is not None and now < state.refill_at)
-    if not pauses and not outdated and (missing := [name for name in state.roster if name not in seen.workers]):
-        wait = _assignment(job, "wait", spec=_workers_spec(job))
-        actions += [Create(name, wait, suspects.avoided(status, now)) for name in missing]
-    return actions
+    if (expiry := bounds.expires_at(job, status)) and now >= expiry:
+        return [Expire()]
+    group = status.lifecycle.group
+    return [
+        *map(Dequeue, queueing.spent_groups(job, status, seen)),
+        *(_orders(job, status, group, seen) if group else ()),
+        *_dismissals(job, status, seen, now),
+        *_creations(job, status, seen, now),
+    ]
 
 
-def _instruct(job: FineTuneJob, status: Status, group: Group, worker: Worker) -> list[Action]:
-    if worker.state != "running" or worker.told == (group.order, status.attempt):
+def _orders(job: FineTuneJob, status: Status, group: Group, seen: Seen) -> list[Action]:
+    workers = [(place, seen.workers[name]) for place, name in enumerate(group.members) if name in seen.workers]
+    behind = [
+        (place, worker.name)
+        for place, worker in workers
+        if worker.state == "running" and not worker.gone_at and worker.told != (group.order, status.attempt)
+    ]
+    if not behind:
         return []
-    assignment = _assignment(
+    order = _assignment(
         job,
+        status,
         group.order,
-        spec=_workers_spec(job),
+        spec=bounds.workers_spec(job) if group.order == "run" else {},
         attempt=status.attempt,
-        node_rank=group.members.index(worker.name),
         nodes=len(group.members),
         leader=group.leader,
         run_id=status.run_id,
         has_checkpoint=status.checkpoint is not None,
     )
-    return [Assign(worker.name, assignment)]
+    return [Assign(name, order.model_copy(update={"node_rank": place})) for place, name in behind]
 
 
-def _assignment(job: FineTuneJob, order: Any, **fields: Any) -> Assignment:
-    metadata = job.metadata
-    return Assignment(order=order, job_name=metadata.name, job_uid=metadata.uid, namespace=metadata.namespace, **fields)
+def _dismissals(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> list[Action]:
+    state, is_over = status.lifecycle, phases.is_over(status)
+    wanted = {*state.roster, *(state.group.members if state.group else ())}
+    # A worker that has exited costs nothing, and its log says why.
+    keeps_logs = is_over or budget.backs_off(status, now)
+    actions: list[Action] = []
+    for worker in seen.workers.values():
+        if worker.gone_at or worker.name in wanted:
+            continue
+        if is_over and worker.state == "running":
+            actions += [Assign(worker.name, _assignment(job, status, "exit"))] if worker.told[0] != "exit" else []
+        elif not (worker.state == "exited" and keeps_logs):
+            actions.append(Delete(worker.name))
+    return actions
 
 
-def _workers_spec(job: FineTuneJob) -> dict[str, Any]:
-    # Without defaults, so that a worker of an older release is not shown fields that were added since.
-    spec = job.spec.model_dump(mode="json", exclude_defaults=True)
-    spec["workers"] = {"nodes": job.spec.workers.nodes, "processesPerNode": job.spec.workers.processes}
-    return spec
+def _creations(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> list[Action]:
+    state = status.lifecycle
+    missing = [name for name in state.roster if name not in seen.workers]
+    pauses = budget.backs_off(status, now) or (state.refill_at is not None and now < state.refill_at)
+    # A pod made while an edit or a suspension drains the attempt might only have to be deleted again.
+    if not missing or pauses or job.spec.suspend or roster.is_outdated(job, status):
+        return []
+    if not queueing.has_room(status, seen):
+        return []
+    wait = _assignment(job, status, "wait", spec=bounds.workers_spec(job))
+    # Kueue would not take a pod with another affinity for one of the group.
+    return [Create(name, wait, () if job.queue else suspects.avoided(status, now)) for name in missing]
+
+
+def _assignment(job: FineTuneJob, status: Status, order: Any, **fields: Any) -> Assignment:
+    metadata, parent = job.metadata, status.lifecycle.parent
+    return Assignment(
+        order=order,
+        job_name=metadata.name,
+        job_uid=metadata.uid,
+        namespace=metadata.namespace,
+        parent_folder=parent.folder if parent else None,
+        **fields,
+    )

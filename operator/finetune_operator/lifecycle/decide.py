@@ -4,8 +4,20 @@ from datetime import datetime, timedelta
 
 from finetune_api.job import FineTuneJob
 from finetune_api.messages import Report
-from finetune_api.status import Group, Status
-from finetune_operator.lifecycle import budget, ending, phases, progress, roster, sizing, suspects
+from finetune_api.status import Cause, Group, Status
+from finetune_operator.lifecycle import (
+    bounds,
+    budget,
+    ending,
+    gang,
+    parent,
+    phases,
+    progress,
+    queueing,
+    roster,
+    sizing,
+    suspects,
+)
 from finetune_operator.lifecycle.actions import actions_for
 from finetune_operator.lifecycle.decision import Decision, Event
 from finetune_operator.lifecycle.seen import Seen
@@ -19,28 +31,41 @@ def decide(job: FineTuneJob, seen: Seen, now: datetime) -> Decision:
     _note_edit(job, status)
     if not phases.is_over(status):
         status.worker_image = status.worker_image or seen.default_image
-        events += progress.absorb(job, status, seen)
+        events += progress.absorb(job, status, seen, now)
         events += _supervise(job, status, seen, now)
-    if phases.is_over(status) or (job.spec.suspend and not status.lifecycle.group):
-        status.lifecycle.roster, status.lifecycle.settled_at = [], None
+    hold = _hold(job, status, seen, now)
+    if hold and hold.kind == "Invalid":
+        events += budget.charge(job, status, hold, now)
+    if hold or phases.is_over(status) or (job.spec.suspend and not status.lifecycle.group):
+        roster.disband(status)
     else:
         roster.vacate(job, status, suspects.relent(status, seen, now))
-        roster.maintain(job, status, seen)
+        roster.maintain(job, status, seen, now)
+        events += gang.release_if_stuck(job, status, seen, now)
         events += _start_attempt(job, status, seen, now)
-    events += phases.describe(job, status, seen, now)
+    events += phases.describe(job, status, seen, hold, now)
     progress.time_suspension(status, now)
-    return Decision(status, actions_for(job, status, seen, now), events, _wake_at(status, seen, now))
+    return Decision(status, actions_for(job, status, seen, now), events, _wake_at(job, status, seen, now))
 
 
 def _note_edit(job: FineTuneJob, status: Status) -> None:
-    if job.metadata.generation == status.observed_generation:
+    # Removing a label is a cure that leaves the generation as it was.
+    is_cured = status.phase == "Failed" and status.reason == bounds.INVALID_SPEC and not bounds.invalid_spec(job)
+    if job.metadata.generation == status.observed_generation and not is_cured:
         return
     status.observed_generation = job.metadata.generation
     if status.phase != "Succeeded":
         budget.forgive(status)
         status.lifecycle.suspects = []
     if status.phase == "Failed":
-        status.phase, status.lifecycle.setback = "Pending", None
+        status.phase, status.lifecycle.setback, status.conditions = "Pending", None, []
+
+
+def _hold(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> Cause | None:
+    """Why a job that is between attempts should have no workers."""
+    if phases.is_over(status) or status.lifecycle.group or job.spec.suspend:
+        return None
+    return bounds.breach(job, status, now) or parent.take_up(job, status, seen) or seen.hold
 
 
 def _supervise(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> list[Event]:
@@ -58,7 +83,7 @@ def _supervise(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> l
         suspects.note_silence(status, seen.workers[name], now)
     roster.vacate(job, status, verdict.lost)
     # The pod of a job that has failed stays where it is, for its log.
-    if verdict.culprit and not phases.is_over(status):
+    if verdict.culprit and not phases.is_over(status) and not job.queue:
         moves = suspects.blame(status, seen.workers.get(verdict.culprit), verdict.cause, now)
         roster.vacate(job, status, [verdict.culprit] if moves else [])
         events += moves
@@ -75,7 +100,7 @@ def _charge_idle_exits(job: FineTuneJob, status: Status, seen: Seen, now: dateti
         events = [Event(cause.reason, cause.message, warning=True)]
     else:
         events = budget.charge(job, status, cause, now)
-    return events if phases.is_over(status) else events + suspects.blame(status, worker, cause, now)
+    return events if phases.is_over(status) or job.queue else events + suspects.blame(status, worker, cause, now)
 
 
 def _start_attempt(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> list[Event]:
@@ -95,12 +120,16 @@ def _start_attempt(job: FineTuneJob, status: Status, seen: Seen, now: datetime) 
     return [Event("AttemptStarted", f"Attempt {status.attempt} is starting on {phases.size(status, state.group)}.")]
 
 
-def _wake_at(status: Status, seen: Seen, now: datetime) -> datetime | None:
+def _wake_at(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> datetime | None:
     state = status.lifecycle
     times = [
         state.retry_at,
         state.refill_at,
         state.settled_at,
+        gang.release_at(status, seen),
+        queueing.gives_up_at(status, seen),
+        bounds.deadline_at(job, status),
+        bounds.expires_at(job, status),
         state.group and state.group.deadline,
         *(worker.gone_at or suspects.relents_at(worker) for worker in seen.workers.values()),
     ]

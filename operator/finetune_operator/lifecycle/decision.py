@@ -26,7 +26,19 @@ class Delete:
     name: str
 
 
-Action = Create | Assign | Delete
+@dataclass(frozen=True)
+class Dequeue:
+    """Gives a Kueue pod group's quota back."""
+
+    pod_group: str
+
+
+@dataclass(frozen=True)
+class Expire:
+    """Deletes the job itself."""
+
+
+Action = Create | Assign | Delete | Dequeue | Expire
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from finetune_api.job import FineTuneJob
 from finetune_api.status import Cause, Group, Status
-from finetune_operator.lifecycle import sizing
+from finetune_operator.lifecycle import bounds, roster, sizing
 from finetune_operator.lifecycle.members import TERMINATED, Member
 from finetune_operator.lifecycle.progress import leaders_report
 from finetune_operator.lifecycle.seen import Seen
@@ -38,12 +38,14 @@ def wind_down(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> Ve
     group = status.lifecycle.group
     assert group
     members = [Member.of(name, status.attempt, seen, now) for name in group.members]
-    request = _request(job, group) or sizing.growth(job, status, seen, now)
+    is_outdated = roster.is_outdated(job, status)
+    request = bounds.breach(job, status, now) or _request(job, is_outdated) or sizing.growth(job, status, seen, now)
     known = group.cause if group.cause and group.cause.reason != TERMINATED else None
-    causes = [cause for cause in (known, *(c for member in members for c in member.causes), request) if cause]
-    if _is_outdated(job, group):
-        # The edit may well be the cure.
-        causes = [cause for cause in causes if cause.kind != "Invalid"]
+    causes = [cause for cause in (known, *(c for member in members for c in member.causes)) if cause]
+    # The edit may well be the cure.
+    causes = [cause for cause in causes if not (is_outdated and cause.kind == "Invalid")] + (
+        [request] if request else []
+    )
     group.cause = _foremost(causes)
 
     deadline = now + ORDER_DELAY + timedelta(seconds=job.spec.failure_policy.grace_period_seconds)
@@ -61,14 +63,10 @@ def wind_down(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> Ve
     return _verdict(job, causes, members, silent)
 
 
-def _is_outdated(job: FineTuneJob, group: Group) -> bool:
-    return (group.what, group.how) != (job.spec.what_digest, job.spec.how_digest)
-
-
-def _request(job: FineTuneJob, group: Group) -> Cause | None:
+def _request(job: FineTuneJob, is_outdated: bool) -> Cause | None:
     if job.spec.suspend:
         return Cause(kind="Requested", reason="Suspending", message="Saving, before the workers are freed.")
-    if _is_outdated(job, group):
+    if is_outdated:
         return Cause(kind="Requested", reason="Regrouping", message="The spec was edited: saving, to go on under it.")
     return None
 

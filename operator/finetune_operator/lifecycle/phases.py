@@ -17,7 +17,7 @@ _CONDITIONS = {
     "Failed": ("Failed",),
 }
 # Other changes are announced by whatever decides them.
-_ANNOUNCED = ("Training", "Suspending", "Regrouping", "Growing", "Suspended", "Finished")
+_ANNOUNCED = ("Training", "Suspending", "Regrouping", "Growing", "WaitingForJob", "Suspended", "Finished")
 
 Words = tuple[Phase, str, str]
 
@@ -32,11 +32,11 @@ def size(status: Status, group: Group) -> str:
     return f"{share} with {ranks} rank{'s' * (ranks != 1)}"
 
 
-def describe(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> list[Event]:
-    phase, reason, message = _words(job, status, seen)
+def describe(job: FineTuneJob, status: Status, seen: Seen, hold: Cause | None, now: datetime) -> list[Event]:
+    phase, reason, message = _words(job, status, seen, hold)
     changed = reason != status.reason
     set_phase(status, (phase, reason, message), now)
-    troubles = (_obstacle(status.lifecycle.roster, seen), _wait(job, status, seen))
+    troubles = (seen.hold, _obstacle(status.lifecycle.roster, seen), _wait(job, status, seen))
     obstructed = any(trouble and trouble.reason == reason for trouble in troubles)
     return [Event(reason, message, warning=obstructed)] if changed and (reason in _ANNOUNCED or obstructed) else []
 
@@ -57,10 +57,11 @@ def set_phase(status: Status, words: Words, now: datetime) -> None:
     ]
 
 
-def _words(job: FineTuneJob, status: Status, seen: Seen) -> Words:
+def _words(job: FineTuneJob, status: Status, seen: Seen, hold: Cause | None) -> Words:
     state = status.lifecycle
     if status.phase == "Succeeded":
-        return "Succeeded", "Finished", f"The trained model is in {status.output and status.output.model}."
+        folders = " and ".join(filter(None, (status.output.model, status.output.merged) if status.output else ()))
+        return "Succeeded", "Finished", f"The trained model is in {folders}."
     if status.phase == "Failed":
         cause = state.setback or Cause(kind="Invalid", reason=str(status.reason), message=str(status.message))
         return "Failed", cause.reason, cause.message
@@ -68,7 +69,7 @@ def _words(job: FineTuneJob, status: Status, seen: Seen) -> Words:
         return _of_attempt(job, status, state.group, seen)
     if job.spec.suspend:
         return "Suspended", "Suspended", _where_it_stopped(status)
-    if trouble := _obstacle(state.roster, seen) or state.setback:
+    if trouble := hold or _obstacle(state.roster, seen) or state.setback:
         return "Recovering" if state.setback and _has_run(status) else "Pending", trouble.reason, trouble.message
     if all(name in seen.workers and seen.workers[name].state == "running" for name in state.roster):
         return "Starting", "Preparing", "The workers are loading their libraries and fetching the model."

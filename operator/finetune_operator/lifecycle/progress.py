@@ -23,12 +23,13 @@ def leaders_report(job: FineTuneJob, status: Status, seen: Seen) -> Report | Non
     return next(iter(members_reports(job, status, seen, first=1)), None)
 
 
-def absorb(job: FineTuneJob, status: Status, seen: Seen) -> list[Event]:
+def absorb(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> list[Event]:
     # Not only the leader saves: a survivor may.
     saves = (report.run.checkpoint for report in members_reports(job, status, seen) if report.run.checkpoint)
     if saved := max(saves, key=lambda checkpoint: checkpoint.step, default=None):
         if saved.step > (status.checkpoint.step if status.checkpoint else 0):
             budget.forgive(status)
+            status.lifecycle.saved_at = now.replace(microsecond=0)
         status.checkpoint = saved
     report, group = leaders_report(job, status, seen), status.lifecycle.group
     if not report or not group:

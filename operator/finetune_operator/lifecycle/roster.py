@@ -1,26 +1,48 @@
 """Which workers should exist. A worker outlives attempts, and only one that is lost or outdated is replaced."""
 
 from collections.abc import Iterable
+from datetime import datetime
 
 from finetune_api.job import FineTuneJob
-from finetune_api.spec import Spec
 from finetune_api.status import Cause, Status
+from finetune_operator.lifecycle import queueing
 from finetune_operator.lifecycle.members import departure
 from finetune_operator.lifecycle.seen import Seen, Worker
 
 
-def shape(spec: Spec) -> str:
+def shape(job: FineTuneJob, status: Status) -> str:
     """Covers what cannot change in a pod that exists."""
+    spec, parent = job.spec, status.lifecycle.parent
     pod = spec.workers.digest({"image", "resources", "env", "env_from", "pod_template"})
-    return f"{pod}-{spec.digest({'storage'})}-{spec.failure_policy.grace_period_seconds}"
+    parts = [pod, spec.digest({"storage"}), str(spec.failure_policy.grace_period_seconds)]
+    parts += [f"queue={job.queue}*{spec.workers.nodes}"] if job.queue else []
+    parts += [f"parent={parent.claim_name}"] if parent and parent.claim_name else []
+    return "-".join(parts)
 
 
-def maintain(job: FineTuneJob, status: Status, seen: Seen) -> None:
+def is_outdated(job: FineTuneJob, status: Status) -> bool:
+    """Whether the attempt under way is not what the job now asks for."""
     state = status.lifecycle
-    members = state.group.members if state.group else []
+    wanted = job.spec.what_digest, job.spec.how_digest, shape(job, status)
+    return state.group is not None and (state.group.what, state.group.how, state.shape) != wanted
+
+
+def disband(status: Status) -> None:
+    state = status.lifecycle
+    state.roster = []
+    state.pod_group = state.settled_at = state.short_since = state.active_since = None
+
+
+def maintain(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> None:
+    state = status.lifecycle
+    state.active_since = state.active_since or now.replace(microsecond=0)
+    members = set(state.group.members if state.group else ())
     if not state.group:
-        kept = state.roster[: job.spec.workers.nodes] if state.shape == shape(job.spec) else []
-        state.roster, state.shape = kept + [""] * (job.spec.workers.nodes - len(kept)), shape(job.spec)
+        requeues = (time := queueing.gives_up_at(status, seen)) and now >= time
+        kept = state.roster[: job.spec.workers.nodes] if state.shape == shape(job, status) and not requeues else []
+        state.roster, state.shape = kept + [""] * (job.spec.workers.nodes - len(kept)), shape(job, status)
+        if not kept:
+            state.pod_group = f"{prefix(job)}-{state.incarnation + 1}" if job.queue else None
 
     def is_vacant(name: str) -> bool:
         worker = seen.workers.get(name)
@@ -35,14 +57,18 @@ def maintain(job: FineTuneJob, status: Status, seen: Seen) -> None:
     vacate(job, status, filter(is_vacant, state.roster))
 
 
+def prefix(job: FineTuneJob) -> str:
+    """Of the names of all that the job owns."""
+    return f"{job.metadata.name}-{job.metadata.uid[:6]}"
+
+
 def vacate(job: FineTuneJob, status: Status, names: Iterable[str]) -> None:
     """Gives these workers' slots to new ones."""
     state = status.lifecycle
     if leaving := set(names) & set(state.roster):
         state.incarnation += 1
-        prefix = f"{job.metadata.name}-{job.metadata.uid[:6]}"
         state.roster = [
-            f"{prefix}-{slot}-{state.incarnation}" if name in leaving else name
+            f"{prefix(job)}-{slot}-{state.incarnation}" if name in leaving else name
             for slot, name in enumerate(state.roster)
         ]
 

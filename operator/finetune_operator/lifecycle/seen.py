@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal
 
+from finetune_api.job import FineTuneJob
 from finetune_api.messages import Report
 from finetune_api.status import Cause
 
@@ -34,6 +35,12 @@ class Worker:
     exit_code: int | None = None
     # Completes "Worker NAME …".
     exit_description: str = "exited"
+    # The Kueue pod group that it is in.
+    pod_group: str | None = None
+    # Kueue keeps it, until it is replaced or its group is dequeued.
+    is_kept: bool = False
+    # Kueue would take a replacement for one too many.
+    fills_its_place: bool = True
 
     @property
     def is_unreachable(self) -> bool:
@@ -58,6 +65,13 @@ class Seen:
     # Why the last try at creating a worker failed.
     obstacle: Cause | None = None
     default_image: str | None = None
+    # Why no worker should be made for now.
+    hold: Cause | None = None
+    # Where jobs know of each other: the one that model.fromJob names, if it exists and has yet to be taken up.
+    knows_jobs: bool = False
+    parent: FineTuneJob | None = None
+    # How long a job may hold some nodes, but too few.
+    gang_patience: timedelta = timedelta(minutes=5)
 
     def obstacle_of(self, name: str) -> Cause | None:
         return self.workers[name].obstacle if name in self.workers else self.obstacle

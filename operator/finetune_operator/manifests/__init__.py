@@ -10,3 +10,6 @@ JOB_NAME_LABEL = f"{GROUP}/job-name"
 JOB_UID_LABEL = f"{GROUP}/job-uid"
 AVOIDS_ANNOTATION = f"{GROUP}/avoids"
 CONTAINER = "worker"
+STORAGE_PATH = "/storage"
+# Where the claim of model.fromJob is, if it is another.
+PARENT_PATH = "/parent"

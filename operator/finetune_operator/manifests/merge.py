@@ -9,7 +9,8 @@ _REPLACED_WHOLE = ("volumes", "env")
 
 
 def merge(base: Any, overlay: Any, field: str = "") -> Any:
-    if isinstance(base, dict) and isinstance(overlay, dict):
+    if isinstance(overlay, dict):
+        base = base if isinstance(base, dict) else {}
         merged = {**base, **{key: merge(base.get(key), value, key) for key, value in overlay.items()}}
         return {key: value for key, value in merged.items() if value is not None}
     key = _KEYS.get(field, "name")

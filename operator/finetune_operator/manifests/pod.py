@@ -1,12 +1,23 @@
 """A worker's pod."""
 
-from finetune_api import API_VERSION, KIND
-from finetune_api.job import FineTuneJob
-from finetune_api.messages import AGENT_PORT, ASSIGNMENT_ANNOTATION, Assignment
-from finetune_operator.manifests import AVOIDS_ANNOTATION, CONTAINER, JOB_NAME_LABEL, JOB_UID_LABEL, Manifest
-from finetune_operator.manifests.merge import merge
+from functools import reduce
 
-STORAGE_PATH = "/storage"
+from finetune_api.job import FineTuneJob
+from finetune_api.messages import AGENT_PORT, ASSIGNMENT_ANNOTATION
+from finetune_operator.lifecycle.decision import Create
+from finetune_operator.manifests import (
+    AVOIDS_ANNOTATION,
+    CONTAINER,
+    JOB_UID_LABEL,
+    PARENT_PATH,
+    STORAGE_PATH,
+    Manifest,
+    kueue,
+)
+from finetune_operator.manifests.merge import merge
+from finetune_operator.manifests.ownership import owned_by
+from finetune_operator.manifests.platform import Platform
+
 _ASSIGNMENT_PATH = "/etc/finetune"
 _HOME = "/home/worker"
 _USER_ID = 10001
@@ -14,31 +25,56 @@ _USER_ID = 10001
 _REPORT_SECONDS = 5
 
 
-def worker_pod(job: FineTuneJob, name: str, assignment: Assignment, avoid: tuple[str, ...] = ()) -> Manifest:
-    generated = {"metadata": {"labels": {"app.kubernetes.io/name": "finetune-worker"}}, "spec": _pod_spec(job)}
-    owner = {
-        "apiVersion": API_VERSION,
-        "kind": KIND,
-        "name": job.metadata.name,
-        "uid": job.metadata.uid,
-        "controller": True,
-        "blockOwnerDeletion": True,
-    }
-    # The lifecycle depends on these, so they go over the template.
+class BadTemplate(Exception):
+    pass
+
+
+def worker_pod(job: FineTuneJob, order: Create, platform: Platform) -> Manifest:
+    workers, defaults = job.spec.workers, platform.worker_defaults
+    own = {"env": [variable.to_dict() for variable in workers.env], "resources": workers.resources.to_dict()}
+    own |= {name: value for name, value in (("image", workers.image), ("envFrom", workers.env_from)) if value}
+    ours = owned_by(job, order.name)
+    # The lifecycle depends on these, so they go over the templates.
     fixed = {
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
-            "name": name,
-            "namespace": job.metadata.namespace,
-            "labels": {JOB_NAME_LABEL: job.metadata.name, JOB_UID_LABEL: job.metadata.uid},
-            "annotations": {ASSIGNMENT_ANNOTATION: assignment.to_json()},
+            **ours,
+            "generateName": None,
+            "annotations": {ASSIGNMENT_ANNOTATION: order.assignment.to_json(), AVOIDS_ANNOTATION: None},
         },
         "spec": {"restartPolicy": "Never"},
     }
-    pod = merge(merge(generated, job.spec.workers.pod_template), fixed)
-    pod["metadata"]["ownerReferences"] = [owner]
-    return _kept_off(pod, avoid) if avoid else pod
+    layers = [
+        {"metadata": {"labels": {"app.kubernetes.io/name": "finetune-worker"}}, "spec": _pod_spec(job)},
+        _in_container(env=defaults.env),
+        defaults.pod_template,
+        _in_container(**own),
+        workers.pod_template,
+        {"metadata": kueue.group_metadata(job)},
+        fixed,
+    ]
+    pod = reduce(merge, layers)
+    pod["metadata"]["ownerReferences"] = ours["ownerReferences"]
+    _check(pod, platform)
+    return _kept_off(pod, order.avoid) if order.avoid else pod
+
+
+def _in_container(**fields: object) -> Manifest:
+    return {"spec": {"containers": [{"name": CONTAINER, **fields}]}}
+
+
+def _check(pod: Manifest, platform: Platform) -> None:
+    spec = pod["spec"]
+    containers = spec.get("containers")
+    named = {c.get("name"): c for c in containers if isinstance(c, dict)} if isinstance(containers, list) else {}
+    if CONTAINER not in named:
+        raise BadTemplate(f"spec.containers has to be a list of named containers. Ours is called {CONTAINER}.")
+    for field in ("restartPolicy", "restartPolicyRules"):
+        named[CONTAINER].pop(field, None)
+    accounts = (spec.get("serviceAccountName"), spec.get("serviceAccount"))
+    if pod["metadata"]["namespace"] == platform.namespace and (platform.service_account or "") in accounts:
+        raise BadTemplate(f"{platform.service_account} is the operator's service account. Give the job one of its own.")
 
 
 def _kept_off(pod: Manifest, nodes: tuple[str, ...]) -> Manifest:
@@ -53,13 +89,18 @@ def _kept_off(pod: Manifest, nodes: tuple[str, ...]) -> Manifest:
     )
 
 
-def _claim(job: FineTuneJob) -> str | None:
-    assert job.spec.storage, "the schema requires it"
-    return job.spec.storage.claim_name
+def _claims(job: FineTuneJob) -> list[tuple[str, str, Manifest]]:
+    """Each one's volume, path and source."""
+    storage, parent = job.spec.storage, job.status.lifecycle.parent
+    claims: list[tuple[str, str, Manifest]] = []
+    if storage and storage.claim_name:
+        claims.append(("storage", STORAGE_PATH, {"claimName": storage.claim_name}))
+    if parent and parent.claim_name:
+        claims.append(("parent", PARENT_PATH, {"claimName": parent.claim_name, "readOnly": True}))
+    return claims
 
 
 def _pod_spec(job: FineTuneJob) -> Manifest:
-    claim = _claim(job)
     assignment = {"path": "assignment", "fieldRef": {"fieldPath": f"metadata.annotations['{ASSIGNMENT_ANNOTATION}']"}}
     return {
         "containers": [_container(job)],
@@ -84,7 +125,7 @@ def _pod_spec(job: FineTuneJob) -> Manifest:
             }
         ],
         "volumes": [
-            *([{"name": "storage", "persistentVolumeClaim": {"claimName": claim}}] if claim else []),
+            *({"name": name, "persistentVolumeClaim": source} for name, _, source in _claims(job)),
             {"name": "assignment", "downwardAPI": {"items": [assignment]}},
             {"name": "home", "emptyDir": {}},
             {"name": "tmp", "emptyDir": {}},
@@ -95,7 +136,6 @@ def _pod_spec(job: FineTuneJob) -> Manifest:
 
 
 def _container(job: FineTuneJob) -> Manifest:
-    workers = job.spec.workers
     env = [
         {"name": "FINETUNE_ADDRESS", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
         {"name": "FINETUNE_ASSIGNMENT_FILE", "value": f"{_ASSIGNMENT_PATH}/assignment"},
@@ -104,17 +144,18 @@ def _container(job: FineTuneJob) -> Manifest:
         # torch asks for the user's name, and the uid may have none.
         {"name": "USER", "value": "worker"},
     ]
-    mounts = {"storage": STORAGE_PATH} if _claim(job) else {}
+    mounts = {name: path for name, path, _ in _claims(job)}
     mounts |= {"assignment": _ASSIGNMENT_PATH, "home": _HOME, "tmp": "/tmp", "shm": "/dev/shm"}
     return {
         "name": CONTAINER,
-        "image": workers.image or job.status.worker_image,
+        "image": job.status.worker_image,
         "command": ["python", "-m", "finetune_worker.agent"],
-        "env": merge(env, [variable.to_dict() for variable in workers.env], "env"),
-        "envFrom": workers.env_from,
-        "resources": workers.resources.to_dict(),
+        "env": env,
         "ports": [{"name": "agent", "containerPort": AGENT_PORT}],
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
         "volumeMounts": [{"name": name, "mountPath": path} for name, path in mounts.items()],
     }

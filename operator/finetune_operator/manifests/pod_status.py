@@ -4,10 +4,11 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Literal
 
+from finetune_api.job import QUEUE_LABEL
 from finetune_api.messages import ASSIGNMENT_ANNOTATION, Assignment, Report
 from finetune_api.status import Cause
 from finetune_operator.lifecycle.seen import Worker
-from finetune_operator.manifests import AVOIDS_ANNOTATION, CONTAINER, Manifest
+from finetune_operator.manifests import AVOIDS_ANNOTATION, CONTAINER, Manifest, kueue
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 _DISRUPTIONS = {
@@ -32,9 +33,12 @@ def worker_of(pod: Manifest) -> Worker:
         told=_told(metadata),
         gone_at=datetime.fromisoformat(deleted_at) if deleted_at else None,
         disruption=_disruption(pod),
-        obstacle=_obstacle(metadata["name"], status),
+        obstacle=_obstacle(metadata, status),
         exit_code=_container_state(status).get("terminated", {}).get("exitCode"),
         exit_description=_exit_description(status),
+        pod_group=metadata.get("labels", {}).get(kueue.GROUP_LABEL),
+        is_kept=kueue.FINALIZER in metadata.get("finalizers", ()),
+        fills_its_place=status.get("phase") != "Failed" and not (deleted_at and "nodeName" not in pod["spec"]),
     )
 
 
@@ -42,6 +46,14 @@ def final_report(pod: Manifest) -> Report | None:
     with suppress(KeyError, ValueError):
         return Report.model_validate_json(_container_state(pod["status"])["terminated"]["message"])
     return None
+
+
+def is_being_set_up(pod: Manifest) -> bool:
+    """A pod whose volumes or network cannot be set up stays like this, and only its events say why."""
+    status = pod.get("status", {})
+    containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+    waits = [entry["state"].get("waiting", {}).get("reason") for entry in containers]
+    return bool(waits) and all(reason in _ORDINARY_WAITS for reason in waits)
 
 
 def _container_state(status: Manifest) -> Manifest:
@@ -81,6 +93,8 @@ def _disruption(pod: Manifest) -> Cause | None:
     if target and (pod["metadata"].get("deletionTimestamp") or _state(status) == "exited"):
         reason, what = _DISRUPTIONS.get(target.get("reason", ""), ("Preempted", "was stopped by its node"))
         return Cause(kind="Preemption", reason=reason, message=f"Worker {name} {what}.")
+    if _condition(status, kueue.PREEMPTED, "True") and pod["metadata"].get("deletionTimestamp"):
+        return Cause(kind="Preemption", reason="Preempted", message=f"Worker {name} was stopped by Kueue.")
     if status.get("reason") == "Evicted":
         message = f"Worker {name} was evicted for its own use of the node: {status.get('message', '').strip()}"
         return Cause(kind="Failure", reason="Evicted", message=message)
@@ -90,8 +104,11 @@ def _disruption(pod: Manifest) -> Cause | None:
     return None
 
 
-def _obstacle(name: str, status: Manifest) -> Cause | None:
+def _obstacle(metadata: Manifest, status: Manifest) -> Cause | None:
+    name, queue = metadata["name"], metadata.get("labels", {}).get(QUEUE_LABEL)
     if problem := _condition(status, "PodScheduled", "False"):
+        if queue and problem.get("reason") == "SchedulingGated":
+            return Cause(kind="Waiting", reason="Queued", message=f"Waiting for Kueue to admit the job from {queue}.")
         what = "is not scheduled"
     else:
         containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
@@ -110,5 +127,7 @@ def _exit_description(status: Manifest) -> str:
         return f"did not start ({status.get('message') or status.get('reason') or 'an init container failed'})"
     if ended.get("reason") == "OOMKilled":
         return "went over its memory limit. Raise it in workers.resources, or shard the model with strategy.type"
-    last_line = next(reversed(ended.get("message", "").strip().splitlines()), "")
-    return f"exited with code {ended['exitCode']}" + (f" ({last_line[:300]})" if last_line else "")
+    if ended.get("reason") in ("StartError", "ContainerCannotRun"):
+        return f"could not be started: {ended.get('message', '')[:500].rstrip('.')}"
+    # Never a line of its log, which may hold a secret or training text.
+    return f"exited with code {ended['exitCode']}. Its log says why"

@@ -1,6 +1,7 @@
 """The agent's report, and the read-only endpoint that serves it."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,8 +13,9 @@ _MAX_WAIT_SECONDS = 60
 
 
 class Board:
-    def __init__(self) -> None:
+    def __init__(self, redact: Callable[[str], str]) -> None:
         self.report = Report()
+        self._redact = redact
         self._changed = asyncio.Event()
         self._read = asyncio.Event()
 
@@ -29,6 +31,13 @@ class Board:
             self.post(run=run)
         else:
             self.report = self.report.model_copy(update={"run": run})
+
+    def published(self) -> str:
+        """The report as it leaves the pod."""
+        report = self.report.model_copy(deep=True)
+        for outcome in filter(None, (report.outcome, report.run.waiting)):
+            outcome.message = self._redact(outcome.message)
+        return report.to_json()
 
     async def until_read(self, seconds: float) -> None:
         with suppress(TimeoutError):
@@ -48,7 +57,7 @@ class Board:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), min(_MAX_WAIT_SECONDS, wait))
         report = self.report
-        response = web.json_response(text=report.to_json())
+        response = web.json_response(text=self.published())
         await response.prepare(request)
         await response.write_eof()
         if report.revision == self.report.revision:

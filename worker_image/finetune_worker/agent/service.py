@@ -14,6 +14,7 @@ from aiohttp import web
 from finetune_worker.agent.agent import Agent, listen_on
 from finetune_worker.agent.board import Board
 from finetune_worker.agent.rank_process import warm_up
+from finetune_worker.agent.redaction import Redactor
 from finetune_worker.agent.settings import Settings
 from finetune_worker.launch import die_with_parent, log_as, name_process
 
@@ -31,7 +32,8 @@ def _reap() -> None:
 
 
 async def _serve(settings: Settings) -> int:
-    board = Board()
+    # On one host, the reports go to the user whose environment it is.
+    board = Board(Redactor({} if settings.single_host else os.environ))
     agent = Agent(settings, board)
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -50,7 +52,7 @@ async def _serve(settings: Settings) -> int:
 
     await agent.run()
     with suppress(OSError):
-        settings.termination_file.write_text(board.report.to_json(), encoding="utf-8")
+        settings.termination_file.write_text(board.published(), encoding="utf-8")
     if board.report.terminating:
         await board.until_read(_LINGER_SECONDS)
     await server.cleanup()

@@ -1,0 +1,52 @@
+"""What ends a job whatever its workers do: a spec that cannot be run, a deadline, and a time to live."""
+
+import json
+from datetime import datetime, timedelta
+from typing import Any
+
+from finetune_api.job import QUEUE_LABEL, FineTuneJob
+from finetune_api.messages import MAX_SPEC_BYTES
+from finetune_api.spec import FOR_THE_OPERATOR
+from finetune_api.status import Cause, Status
+
+INVALID_SPEC = "InvalidSpec"
+
+
+def workers_spec(job: FineTuneJob) -> dict[str, Any]:
+    # Without defaults, so that a worker of an older release is not shown fields that were added since.
+    spec = job.spec.model_dump(mode="json", exclude_defaults=True, exclude={*FOR_THE_OPERATOR, "workers"})
+    return spec | {"workers": {"nodes": job.spec.workers.nodes, "processesPerNode": job.spec.workers.processes}}
+
+
+def invalid_spec(job: FineTuneJob) -> Cause | None:
+    """What the schema cannot see: labels, and the size of the whole."""
+    workers = job.spec.workers
+    if job.queue and (workers.min_nodes or workers.nodes) < workers.nodes:
+        message = f"Kueue admits a fixed number of pods. Remove workers.minNodes, or the label {QUEUE_LABEL}."
+    elif (size := len(json.dumps(workers_spec(job), ensure_ascii=False).encode())) > MAX_SPEC_BYTES:
+        message = f"The spec takes {size} bytes without its workers, and the limit is {MAX_SPEC_BYTES}. Shorten it."
+    else:
+        return None
+    return Cause(kind="Invalid", reason=INVALID_SPEC, message=message)
+
+
+def breach(job: FineTuneJob, status: Status, now: datetime) -> Cause | None:
+    if (deadline := deadline_at(job, status)) and now >= deadline:
+        message = (
+            f"The job has been active for longer than activeDeadlineSeconds ({job.spec.active_deadline_seconds}). "
+            "Edit it to go on from its last checkpoint."
+        )
+        return Cause(kind="Invalid", reason="DeadlineExceeded", message=message)
+    return invalid_spec(job)
+
+
+def deadline_at(job: FineTuneJob, status: Status) -> datetime | None:
+    since, seconds = status.lifecycle.active_since, job.spec.active_deadline_seconds
+    return since + timedelta(seconds=seconds) if since and seconds else None
+
+
+def expires_at(job: FineTuneJob, status: Status) -> datetime | None:
+    seconds = job.spec.ttl_seconds_after_finished
+    ends = (c for c in status.conditions if c.type in ("Succeeded", "Failed") and c.status == "True")
+    end = next(ends, None)
+    return end.last_transition_time + timedelta(seconds=seconds) if end and seconds is not None else None

@@ -1,0 +1,24 @@
+"""What the platform's team has decided for all jobs."""
+
+from finetune_api.base import Document
+from finetune_operator.manifests import Manifest
+
+
+class WorkerDefaults(Document):
+    env: list[Manifest] = []
+    pod_template: Manifest = {}
+
+
+class NetworkRules(Document):
+    enabled: bool = True
+    operator_labels: dict[str, str] = {"app.kubernetes.io/name": "finetune-operator"}
+    # Absent: egress is left to the namespace's own policies.
+    egress: list[Manifest] | None = None
+
+
+class Platform(Document):
+    worker_defaults: WorkerDefaults = WorkerDefaults()
+    network_policy: NetworkRules = NetworkRules()
+    # The operator's own, where it runs in a pod.
+    namespace: str | None = None
+    service_account: str | None = None

@@ -1,0 +1,33 @@
+"""Keeps the pod's secrets out of its reports, which end up in a status and in events."""
+
+import re
+from collections.abc import Mapping
+
+# The agent cannot tell which variables came from a Secret, so all are hidden but these, paths and short values.
+_PUBLIC = re.compile(r"FINETUNE_.*|KUBERNETES_.*|HOSTNAME|AWS_ENDPOINT_URL|AWS_(DEFAULT_)?REGION|HF_ENDPOINT")
+_SECRET = re.compile(r"TOKEN|SECRET|KEY|PASS|CREDENTIAL", re.IGNORECASE)
+_SHORTEST_SECRET, _SHORTEST_OTHER = 4, 12
+_USER_IN_URL = re.compile(r"(?<=://)[^/@\s]+@")
+
+
+class Redactor:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        hidden = [
+            # By line, since an exception may quote only one, or show the line's end as an escape.
+            (line.strip(), name)
+            for name, value in environment.items()
+            for line in value.splitlines()
+            if _is_hidden(name, line.strip())
+        ]
+        self._hidden = sorted(hidden, key=lambda pair: -len(pair[0]))
+
+    def __call__(self, text: str) -> str:
+        for value, name in self._hidden:
+            text = text.replace(value, f"${name}")
+        return _USER_IN_URL.sub("", text)
+
+
+def _is_hidden(name: str, value: str) -> bool:
+    if _SECRET.search(name):
+        return len(value) >= _SHORTEST_SECRET and value.lower() not in ("true", "false")
+    return len(value) >= _SHORTEST_OTHER and not value.startswith("/") and not _PUBLIC.fullmatch(name)
