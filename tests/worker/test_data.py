@@ -137,7 +137,7 @@ BAD_ROWS = [
     (chat("a"), "no assistant turn"),
     (chat("a", ""), "message 2 is an empty assistant turn"),
     (chat("a", None), "message 2 has no content"),
-    (chat("a", "b", m1={"role": "bot"}), "message 2 has the role 'bot'"),
+    (chat("a", "b", m1={"role": "bot"}), "message 2 has an unknown role"),
     (chat("a", "b", m1={"weight": 0}), "every assistant turn has weight 0"),
     (chat("a", "b<|end|>c"), "message 2 spells the model's stop token <|end|>"),
     (chat("a", "b", m1={"tool_calls": 3}), "message 2 has a tool call without"),
@@ -177,3 +177,57 @@ def test_an_overlong_row_fails_or_is_skipped_or_cut(read):
     assert read(content, maxLength=28, overlong="skip") == [SHOWN]
     assert read(content, maxLength=28, overlong="truncate") == [SHOWN, SHOWN.replace("four<|end|>", "four,")]
     assert read.counts.model_dump() == {"rows": 2, "skipped": 1, "truncated": 1}
+
+
+SECRET = "patient4711"
+ASKS = chat(SECRET, SECRET)
+QUOTING = "{{ raise_exception('Cannot take ' + messages[0].content) }}"
+# Jinja lets a KeyError through, and its text is the key.
+CRASHING = "{{ ('%(' + messages[0].content + ')s') % {} }}"
+PRIVATE_ROWS = [
+    (SECRET, CHAT_TEMPLATE, "not one JSON object"),
+    (json.dumps(SECRET), CHAT_TEMPLATE, "not an object"),
+    (json.dumps({"question": SECRET}), CHAT_TEMPLATE, "columns are 'question'"),
+    (json.dumps({"Prompt": SECRET, "PROMPT": SECRET}), CHAT_TEMPLATE, "both 'Prompt' and 'PROMPT'"),
+    (json.dumps({"prompt": {SECRET: SECRET}, "completion": "b"}), CHAT_TEMPLATE, "should be text, not an object"),
+    (json.dumps({"prompt": f"{SECRET}\ud83d", "completion": "b"}), CHAT_TEMPLATE, "surrogate pair"),
+    (json.dumps({"messages": SECRET}), CHAT_TEMPLATE, "should be a list"),
+    (json.dumps({"messages": [SECRET]}), CHAT_TEMPLATE, "should be an object"),
+    (ASKS[:-1] + f', "tools": "{SECRET}"}}', CHAT_TEMPLATE, "the tools are not valid JSON"),
+    (ASKS[:-1] + f', "tools": [{{"name": "{SECRET}s"}}]}}', CHAT_TEMPLATE, "leaves out part of the tools"),
+    (chat("a", "b", m1={"role": SECRET}), CHAT_TEMPLATE, "unknown role"),
+    (chat("a", "b", m1={"weight": SECRET}), CHAT_TEMPLATE, "weight other than"),
+    (chat("a", {"text": SECRET}), CHAT_TEMPLATE, "message 2 should be text"),
+    (chat("a", [{"type": SECRET}]), CHAT_TEMPLATE, "part that is not text"),
+    (chat("a", [{"type": "text", "text": {"a": SECRET}}]), CHAT_TEMPLATE, "a part of message 2 should be text"),
+    (chat("a", "b", m1={"tool_calls": [SECRET]}), CHAT_TEMPLATE, "without a function's name"),
+    (chat("a", "b", m1={"tool_calls": [{"name": "f", "arguments": SECRET}]}), CHAT_TEMPLATE, "arguments in message 2"),
+    (chat("a", "b", m1={"tool_calls": [{"name": SECRET}]}), CHAT_TEMPLATE, "leaves out part of message 2"),
+    (chat("a", f"{SECRET}<|end|>{SECRET}"), CHAT_TEMPLATE, "stop token"),
+    (chat(SECRET), CHAT_TEMPLATE, "no assistant turn"),
+    (chat(SECRET * 9, SECRET), CHAT_TEMPLATE, "data.maxLength is 99"),
+    (ASKS, QUOTING, "refuses the conversation (TemplateError)"),
+    (ASKS, "{{ {}[messages[0].content].a }}", "refuses the conversation (UndefinedError)"),
+    (ASKS, "{{ raise_exception('Roles must alternate') }}", "refuses the conversation (Roles must alternate)"),
+    (ASKS, CRASHING, "raised KeyError"),
+]
+
+
+@pytest.mark.parametrize("policy", ["fail", "skip"])
+@pytest.mark.parametrize(("row", "template", "words"), PRIVATE_ROWS, ids=[words for *_, words in PRIVATE_ROWS])
+def test_a_refusal_gives_the_place_and_the_cause_but_no_cell(read, row, template, words, policy):
+    with pytest.raises(InvalidData) as refusal:
+        read(row, template, invalidRows=policy, overlong=policy, maxLength=99)
+    message = refusal.value.outcome().message
+    assert "rows.jsonl, line 1: " in message
+    assert words in message
+    assert SECRET not in message
+
+
+def test_what_a_crash_says_of_a_row_reaches_the_log_and_no_report(make_trial, tiny_model, tmp_path):
+    (rows := tmp_path / "rows.jsonl").write_text(ASKS)
+    trial, reports = make_trial(tiny_model(template=CRASHING), rows), []
+    outcome = trial.attempt(on_report=reports.append).outcome
+    assert (outcome.reason, "line 1: tokenising the row raised KeyError" in outcome.message) == ("InvalidData", True)
+    assert SECRET not in repr([outcome, reports])
+    assert SECRET in trial.log

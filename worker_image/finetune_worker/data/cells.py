@@ -39,4 +39,5 @@ def as_text(value: object, what: str) -> str:
             return str(value).lower()
         case int():
             return str(value)
-    raise BadRow(f"{what} should be text, not {'a list' if isinstance(value, list) else f'{value!r:.60}'}")
+    kinds = {list: "a list", dict: "an object", float: "a number that is not finite"}
+    raise BadRow(f"{what} should be text, not {kinds.get(type(value), 'null')}")

@@ -10,7 +10,15 @@ Message = dict[str, Any]
 
 
 class BadRow(Exception):
-    """Says what is wrong with a row. Whoever knows its file and line adds them."""
+    """Says what is wrong with a row. Whoever knows its file and line adds them.
+
+    The message reaches the job's status and events, which more people may read than the data, so it quotes no cell.
+    `private` may: it goes to the log only.
+    """
+
+    def __init__(self, problem: str, private: str = "") -> None:
+        super().__init__(problem)
+        self.private = private
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Reads the job's sources into tokenised rows. No row is dropped or cut without being counted."""
 
 import logging
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,12 +15,13 @@ from finetune_worker.data import json_lines
 from finetune_worker.data.formats import read_example
 from finetune_worker.data.rows import BadRow, Row, TokenSequence, count_supervised
 from finetune_worker.data.tokenising import Tokeniser
-from finetune_worker.errors import InvalidData, StorageUnavailable
+from finetune_worker.errors import InvalidData, JobError, StorageUnavailable
 from finetune_worker.places import Inputs
 
 log = logging.getLogger(__name__)
 
 _LOGGED_SKIPS = 20
+_SEE_LOG = " The worker's log has the details."
 
 
 @contextmanager
@@ -69,15 +71,26 @@ class SourceRows:
 
     def _row(self, line: str, source: Source, where: str) -> Row | None:
         try:
-            row = self._tokeniser.tokenise(read_example(json_lines.parse(line), source))
-            if not count_supervised(row):
-                raise BadRow("no token of the row can be supervised")
-            return self._within_length(row, where)
+            return self._within_length(self._tokenise(line, source), where)
         except BadRow as problem:
+            if problem.private and self.counts.skipped < _LOGGED_SKIPS:
+                log.warning("%s: %s: %s", where, problem, problem.private)
+            told = f"{where}: {problem}.{_SEE_LOG if problem.private else ''}"
             if self._data.invalid_rows == "fail":
-                raise InvalidData(f"{where}: {problem}. Fix the row, or set data.invalidRows: skip.") from None
-            self._skip(f"{where}: {problem}.")
+                raise InvalidData(f"{told} Fix the row, or set data.invalidRows: skip.") from None
+            self._skip(told)
             return None
+
+    def _tokenise(self, line: str, source: Source) -> Row:
+        try:
+            row = self._tokeniser.tokenise(read_example(json_lines.parse(line), source))
+        except (BadRow, JobError, MemoryError):
+            raise
+        except Exception as error:  # A template can raise anything, and the text may quote the row.
+            raise BadRow(f"tokenising the row raised {type(error).__name__}", traceback.format_exc()) from None
+        if not count_supervised(row):
+            raise BadRow("no token of the row can be supervised")
+        return row
 
     def _within_length(self, row: Row, where: str) -> Row | None:
         limit, longest = self._max_length, max(map(len, row))

@@ -93,18 +93,29 @@ class Tokeniser:
         return added.rstrip() + self._end_of_sequence()
 
     def _render(self, chat: Chat, count: int, generation_prompt: bool) -> str:
+        template = self._template(chat)
         try:
             return self._tokenizer.apply_chat_template(
                 chat.messages[:count],
                 tools=chat.tools,
                 add_generation_prompt=generation_prompt,
                 tokenize=False,
-                chat_template=_with_frozen_date(self._tokenizer.get_chat_template(tools=chat.tools)),
+                chat_template=template,
             )
         except jinja2.TemplateSyntaxError as error:
             raise InvalidModel(f"The model's chat template is not valid Jinja: {first_line(error)}") from None
         except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise BadRow(f"the model's chat template refuses the conversation ({first_line(error)})") from None
+            said, problem = first_line(error), "the model's chat template refuses the conversation"
+            # Words that stand in the template are its own. Any others may have come from the row.
+            if said in template:
+                raise BadRow(f"{problem} ({said})") from None
+            raise BadRow(f"{problem} ({type(error).__name__})", private=said) from None
+
+    def _template(self, chat: Chat) -> str:
+        try:
+            return _with_frozen_date(self._tokenizer.get_chat_template(tools=chat.tools))
+        except ValueError as error:
+            raise InvalidModel(f"The model has no default chat template: {first_line(error)}") from None
 
     def _split(self, context: str, target: str) -> tuple[list[int], list[int]]:
         """The context's tokens are those that the model will see at inference, when no target follows them."""

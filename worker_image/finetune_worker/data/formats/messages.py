@@ -29,8 +29,8 @@ def _message(item: object, where: str) -> Message:
     message = {key.strip().lower(): value for key, value in item.items() if value is not None}
     role = str(message.get("role", "")).strip().lower()
     if role not in ROLES:
-        found = f"has the role {message['role']!r:.40}" if "role" in message else "has no role"
-        raise BadRow(f"{where} {found}; the roles are {', '.join(ROLES)}")
+        found, private = ("an unknown", f"{message['role']!r:.40}") if "role" in message else ("no", "")
+        raise BadRow(f"{where} has {found} role; the roles are {', '.join(ROLES)}", private)
     if message.get("weight", 1) not in (0, 1):
         raise BadRow(f"{where} has a weight other than 0 or 1")
     if calls := message.pop("tool_calls", None):
