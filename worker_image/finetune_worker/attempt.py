@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
-from finetune_api.status import Output, SavedCheckpoint
+from finetune_api.status import SavedCheckpoint
 from finetune_worker import auto, heartbeat, host_memory, methods, strategies
 from finetune_worker.data.dataset import Dataset
 from finetune_worker.data.order import Order
@@ -17,16 +17,15 @@ from finetune_worker.group import Group, lost_a_peer
 from finetune_worker.launch import Launch
 from finetune_worker.loop import Loop, Position
 from finetune_worker.model.blueprint import Blueprint
-from finetune_worker.model.export import export
 from finetune_worker.model.files import locate
 from finetune_worker.places import Inputs
 from finetune_worker.recorder import LeadRecorder, Recorder
 from finetune_worker.rescue import Rescue
-from finetune_worker.run_folder.checkpoint_reader import CheckpointReader
 from finetune_worker.run_folder.checkpoints import Checkpoints
 from finetune_worker.run_folder.fence import Fence
-from finetune_worker.run_folder.manifest import CheckpointName
-from finetune_worker.run_folder.opening import MODEL_FOLDER, RESULT_FILE, OpenRun, Result, open_run
+from finetune_worker.run_folder.opening import OpenRun, open_run, wants_merged
+from finetune_worker.run_folder.outputs import Outputs
+from finetune_worker.run_folder.result import Result
 from finetune_worker.run_folder.store import Store
 from finetune_worker.seam import Setup, Strategy
 
@@ -54,7 +53,7 @@ class Attempt:
         fence = Fence(self.store, self.launch.assignment.job_uid, self.launch.assignment.attempt, opened.writer)
         self.store.patience.before_retry = fence.check
         try:
-            return self._train(opened, fence)
+            return self._add_merged(opened, fence, opened.result) if opened.result else self._train(opened, fence)
         except Exception as error:
             if not isinstance(error, JobError) and not lost_a_peer(error):
                 # A later writer clears files away, and that is then the cause.
@@ -77,9 +76,25 @@ class Attempt:
                 data=run.data.counts,
                 progress=loop.recorder.progress,
                 checkpoint=loop.checkpoints.newest.folder,
+                merged=wants_merged(self.launch.spec),
             )
-            self._finish(run, fence, strategy.setup.blueprint, loop.checkpoints.newest, result)
+            self.announce(stage="Exporting")
+            Outputs(self.store, fence, strategy.setup.blueprint, run.data.turn_end_ids).write(result)
+            self._announce_result(result)
         return True
+
+    def _add_merged(self, run: OpenRun, fence: Fence, result: Result) -> bool:
+        if self.group.leads:
+            log.info("%s holds this run, finished. Merging its adapter.", self.store.uri())
+            self.announce(stage="Exporting")
+            with heartbeat.while_data_moves("loading the model"):
+                outputs = Outputs(self.store, fence, self._blueprint(run), run.data.turn_end_ids)
+            self._announce_result(outputs.add_merged(result))
+        return True
+
+    def _blueprint(self, run: OpenRun) -> Blueprint:
+        spec, inputs = self.launch.spec, Inputs.of(self.launch, self.store.patience)
+        return Blueprint(spec, locate(spec.model, inputs, run.identity.model_commit))
 
     def _build(self, run: OpenRun) -> Strategy:
         spec, group = self.launch.spec, self.group
@@ -89,8 +104,7 @@ class Attempt:
         strategy = strategies.load(engine)
         if strategy.shards_weights(spec.strategy):
             host_memory.return_freed_blocks(group.device)
-        inputs = Inputs.of(self.launch, self.store.patience)
-        blueprint = Blueprint(spec, locate(spec.model, inputs, run.identity.model_commit))
+        blueprint = self._blueprint(run)
         if run.data.largest_id >= (vocabulary := blueprint.config.get_text_config().vocab_size):
             raise InvalidModel(
                 f"The tokenizer of {blueprint.files.source} gives the token {run.data.largest_id}, but the model has "
@@ -120,18 +134,6 @@ class Attempt:
         tokens, gate = auto.micro_batch_tokens(spec.strategy, group.device), Gate(position.step)
         return Loop(strategy, methods.create(spec), dataset, order, tokens, checkpoints, recorder, position, gate)
 
-    def _finish(
-        self, run: OpenRun, fence: Fence, blueprint: Blueprint, checkpoint: CheckpointName, result: Result
-    ) -> None:
-        self.announce(stage="Exporting")
-        heartbeat.begin("exporting the model")
-        fence.check()
-        self.store.remove(MODEL_FOLDER)
-        export(blueprint, CheckpointReader(self.store, checkpoint), run.data.turn_end_ids, self.store, MODEL_FOLDER)
-        fence.check()
-        self.store.write(RESULT_FILE, result.model_dump_json(indent=2, exclude_none=True).encode())
-        self._announce_result(result)
-
     def _keep_traceback(self, error: Exception, fence: Fence) -> None:
         """A pod's log goes with the pod."""
         name = f"tracebacks/writer-{fence.writer}-rank-{self.group.rank}.txt"
@@ -146,5 +148,5 @@ class Attempt:
             data=result.data,
             progress=result.progress,
             checkpoint=SavedCheckpoint(step=result.progress.step, uri=self.store.uri(result.checkpoint)),
-            output=Output(model=self.store.uri(MODEL_FOLDER)),
+            output=result.output(self.store),
         )

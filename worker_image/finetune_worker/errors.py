@@ -56,6 +56,10 @@ class HubUnavailable(JobError):
     kind = "Waiting"
 
 
+class WaitingForJob(JobError):
+    kind = "Waiting"
+
+
 def first_line(error: BaseException) -> str:
     """What a library's exception says, short enough to quote."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:400]

@@ -14,14 +14,25 @@ from finetune_worker.run_folder.store import Store
 
 def run_folder(launch: Launch, on_wait: Callable[[Outcome | None], None] | None = None) -> Store:
     """Without `on_wait`, storage that does not work is not waited for."""
-    assignment, storage = launch.assignment, launch.spec.storage
     # The other ranks wait in a collective meanwhile, and must not be taken for hung.
     hang_seconds = launch.spec.failure_policy.hang_timeout_seconds
     patience = Patience(hang_seconds / 2, on_wait) if on_wait else None
+    place = _folder_of(launch.assignment.job_name, launch)
+    return _store_at(place, launch.site.cache, patience, timeout=min(30, hang_seconds / 4))
+
+
+def _folder_of(job: str, launch: Launch) -> str:
+    """For a job that has the same storage as this one."""
+    storage = launch.spec.storage
     if storage and storage.uri:
-        uri = f"{storage.uri.rstrip('/')}/{assignment.namespace}/{assignment.job_name}"
-        return BucketStore(uri, launch.site.cache, patience, timeout=min(30, hang_seconds / 4))
-    return FolderStore(launch.site.storage / assignment.job_name, patience)
+        return f"{storage.uri.rstrip('/')}/{launch.assignment.namespace}/{job}"
+    return str(launch.site.storage / job)
+
+
+def _store_at(place: str, cache: Path, patience: Patience | None, timeout: float = 30) -> Store:
+    if place.startswith(SCHEME):
+        return BucketStore(place, cache, patience, timeout)
+    return FolderStore(Path(place), patience)
 
 
 @dataclass(frozen=True)
@@ -32,11 +43,23 @@ class Inputs:
     root: str
     cache: Path
     patience: Patience | None = None
+    job_name: str = ""
+    # The run folder of model.fromJob: an absolute path or a URI.
+    parent: str | None = None
 
     @classmethod
     def of(cls, launch: Launch, patience: Patience | None = None) -> "Inputs":
         site, storage = launch.site, launch.spec.storage
-        return cls(str(site.inputs or (storage and storage.uri) or site.storage), site.cache, patience)
+        root = str(site.inputs or (storage and storage.uri) or site.storage)
+        parent = None
+        if job := launch.spec.model.from_job:
+            parent = launch.assignment.parent_folder or _folder_of(job, launch)
+            parent = parent if parent.startswith(SCHEME) else str(Path(parent).absolute())
+        return cls(root, site.cache, patience, launch.assignment.job_name, parent)
+
+    def parent_folder(self) -> Store:
+        assert self.parent, "the job has no model.fromJob"
+        return _store_at(self.parent, self.cache, self.patience)
 
     def resolve(self, path: str) -> str:
         if path.startswith(SCHEME):

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from finetune_api.spec import Spec
 from finetune_worker.boxes import Box, Shape
 from finetune_worker.errors import InvalidModel
-from finetune_worker.model import lora
+from finetune_worker.model import lora, merge
 from finetune_worker.model.files import ModelFiles
 from finetune_worker.model.settings import load_config, loading
 from finetune_worker.model.weights import PretrainedWeights
@@ -33,6 +33,10 @@ class Blueprint:
         self.pretrained = PretrainedWeights(files, model)
         self.lora = lora.lora_config(spec.lora, model) if spec.lora else None
         self._unused: Any = self._adapted(model)
+        self.updates = merge.updates_in(model)
+        if spec.output.merge:
+            # Now, and not when training is over.
+            merge.require_mergeable(self.updates)
         self.trainable: dict[str, Shape] = {
             tensor_name(name): tuple(weight.shape) for name, weight in model.named_parameters() if weight.requires_grad
         }

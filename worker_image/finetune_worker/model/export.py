@@ -8,12 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import BinaryIO
 
 import torch
 
 from finetune_worker import heartbeat, tensor_file
 from finetune_worker.boxes import Box, Shape, state_name
 from finetune_worker.model.blueprint import Blueprint
+from finetune_worker.model.merge import Merger
 from finetune_worker.model.settings import declared_stop_ids, load_generation_config, load_tokenizer
 from finetune_worker.run_folder.checkpoint_reader import CheckpointReader
 from finetune_worker.run_folder.store import Store
@@ -38,23 +40,36 @@ class _Entry:
 
 
 def export(
-    blueprint: Blueprint, checkpoint: CheckpointReader, turn_end_ids: list[int], store: Store, folder: str
+    blueprint: Blueprint,
+    checkpoint: CheckpointReader,
+    turn_end_ids: list[int],
+    store: Store,
+    folder: str,
+    before_commit: Callable[[], None] = lambda: None,
+    merge: bool = False,
 ) -> None:
+    """With `merge`, a run that has an adapter gives the whole model with that folded in."""
+
     def fill(box: Box) -> None:
         if box.name in blueprint.trainable:
             checkpoint.fill([Box(state_name("weight", box.name), box.offsets, box.view)])
         else:
             blueprint.fill(box)
 
-    files = _adapter_files(blueprint) if blueprint.lora else _model_files(blueprint)
+    as_adapter = blueprint.lora is not None and not merge
+    files = _adapter_files(blueprint) if as_adapter else _model_files(blueprint)
+    source = Merger(blueprint.updates, blueprint.trainable, fill).fill if merge else fill
     for file_name, entries in files.items():
-        _write_weights(store, f"{folder}/{file_name}", entries, fill)
+        with store.writing(f"{folder}/{file_name}") as file:
+            _write_weights(file, entries, source)
+            before_commit()
     with TemporaryDirectory() as scratch:
-        _save_settings(blueprint, turn_end_ids, Path(scratch))
+        _save_settings(blueprint, turn_end_ids, as_adapter, Path(scratch))
         if len(files) > 1:
             _save_index(files, Path(scratch))
         for path in sorted(Path(scratch).rglob("*")):
             if path.is_file():
+                before_commit()
                 store.write(f"{folder}/{path.relative_to(scratch)}", path.read_bytes())
 
 
@@ -86,18 +101,17 @@ def _model_files(blueprint: Blueprint) -> dict[str, list[_Entry]]:
     return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, start=1)}
 
 
-def _write_weights(store: Store, path: str, entries: list[_Entry], fill: Callable[[Box], None]) -> None:
+def _write_weights(file: BinaryIO, entries: list[_Entry], fill: Callable[[Box], None]) -> None:
     # Wider types first keeps every tensor aligned.
     entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)
-    with store.writing(path) as file:
-        file.write(tensor_file.header({entry.key: (entry.shape, entry.dtype) for entry in entries}))
-        for entry in entries:
-            shape = (1,) * (len(entry.offsets) - len(entry.shape)) + entry.shape
-            for part in Box(entry.name, entry.offsets, torch.empty(shape, device="meta")).split(_PART_ELEMENTS):
-                values = torch.empty(part.view.shape, dtype=entry.dtype)
-                fill(Box(part.name, part.offsets, values))
-                file.write(tensor_file.raw_bytes(values))
-                heartbeat.beat()
+    file.write(tensor_file.header({entry.key: (entry.shape, entry.dtype) for entry in entries}))
+    for entry in entries:
+        shape = (1,) * (len(entry.offsets) - len(entry.shape)) + entry.shape
+        for part in Box(entry.name, entry.offsets, torch.empty(shape, device="meta")).split(_PART_ELEMENTS):
+            values = torch.empty(part.view.shape, dtype=entry.dtype)
+            fill(Box(part.name, part.offsets, values))
+            file.write(tensor_file.raw_bytes(values))
+            heartbeat.beat()
 
 
 def _save_index(files: dict[str, list[_Entry]], folder: Path) -> None:
@@ -108,7 +122,7 @@ def _save_index(files: dict[str, list[_Entry]], folder: Path) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def _save_settings(blueprint: Blueprint, turn_end_ids: list[int], folder: Path) -> None:
+def _save_settings(blueprint: Blueprint, turn_end_ids: list[int], as_adapter: bool, folder: Path) -> None:
     files = blueprint.files
     tokenizer = load_tokenizer(files)
     tokenizer.save_pretrained(folder)
@@ -119,18 +133,18 @@ def _save_settings(blueprint: Blueprint, turn_end_ids: list[int], folder: Path) 
     generation._from_model_config = False
     # Not `save_pretrained`, which refuses settings that many published models have.
     generation.to_json_file(folder / "generation_config.json")
-    if blueprint.lora:
+    if blueprint.lora and as_adapter:
         adapter = copy.deepcopy(blueprint.lora)
         adapter.base_model_name_or_path, adapter.revision, adapter.inference_mode = files.source, files.commit, True
         adapter.save_pretrained(folder)
     else:
         shutil.copyfile(files.folder / "config.json", folder / "config.json")
-    (folder / "README.md").write_text(_model_card(blueprint), encoding="utf-8")
+    (folder / "README.md").write_text(_model_card(blueprint, as_adapter), encoding="utf-8")
 
 
-def _model_card(blueprint: Blueprint) -> str:
+def _model_card(blueprint: Blueprint, as_adapter: bool) -> str:
     files = blueprint.files
-    library, kind = ("peft", "A LoRA adapter for") if blueprint.lora else ("transformers", "A fine-tuned")
+    library, kind = ("peft", "A LoRA adapter for") if as_adapter else ("transformers", "A fine-tuned")
     # The Hub refuses a card whose base model is a folder.
     base = f"base_model: {json.dumps(files.source)}\n" if files.commit else ""
     return f"---\nlibrary_name: {library}\n{base}---\n\n{kind} `{files.source}`, trained with finetune-operator.\n"

@@ -12,6 +12,7 @@ from finetune_api.what import Model
 from finetune_worker import heartbeat
 from finetune_worker.errors import HubUnavailable, InvalidModel, JobError, StorageUnavailable, first_line
 from finetune_worker.places import Inputs
+from finetune_worker.run_folder import parent
 
 _SETTINGS = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
 _SAFETENSORS = "model*.safetensors"
@@ -52,8 +53,10 @@ def locate(model: Model, inputs: Inputs, commit: str | None = None) -> ModelFile
         folder = _download(model.name, commit or model.revision)
         files = ModelFiles(folder, model.name, commit=folder.name)
     else:
-        files = ModelFiles(inputs.folder(str(model.path), _needed), inputs.resolve(str(model.path)))
-    _require_model(files, f"model.name {model.name}" if model.name else f"model.path {model.path}")
+        path = parent.model_of(model.from_job, inputs) if model.from_job else str(model.path)
+        files = ModelFiles(inputs.folder(path, _needed), inputs.resolve(path))
+    field = "name" if model.name else "fromJob" if model.from_job else "path"
+    _require_model(files, f"model.{field} {model.name or model.from_job or model.path}")
     return files
 
 

@@ -11,7 +11,7 @@ from finetune_worker.run_folder import FORMAT_VERSION
 from finetune_worker.run_folder.store import Store
 
 FILE = "run.json"
-_RESULTS = ("checkpoints", "metrics.jsonl", "model", "result.json")
+_RESULTS = ("checkpoints", "metrics.jsonl", "model", "merged", "result.json")
 _CURE = "Give this job another name, or move that folder away."
 
 
@@ -78,7 +78,7 @@ def spec_differences(identity: Identity, spec: Spec) -> list[str]:
 def _without_places(what: dict[str, Any]) -> dict[str, Any]:
     """Files are compared by their fingerprints, wherever they are."""
     what.pop("storage", None)
-    for key in ("name", "revision", "path"):
+    for key in ("name", "revision", "path", "fromJob"):
         what["model"].pop(key, None)
     for source in what["data"]["train"]:
         del source["path"]

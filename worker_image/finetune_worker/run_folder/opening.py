@@ -6,9 +6,7 @@ import logging
 import uuid
 from dataclasses import dataclass
 
-from finetune_api.base import Document
 from finetune_api.spec import Spec
-from finetune_api.status import DataCounts, Progress
 from finetune_worker import heartbeat
 from finetune_worker.data import sources
 from finetune_worker.data.dataset import DataSummary, stored_summary, write_dataset
@@ -21,21 +19,10 @@ from finetune_worker.places import Inputs
 from finetune_worker.run_folder import FORMAT_VERSION, identity
 from finetune_worker.run_folder.fence import Fence
 from finetune_worker.run_folder.identity import Identity
+from finetune_worker.run_folder.result import MODEL_FOLDER, RESULT_FILE, Result
 from finetune_worker.run_folder.store import Store
 
 log = logging.getLogger(__name__)
-
-RESULT_FILE = "result.json"
-MODEL_FOLDER = "model"
-
-
-class Result(Document):
-    run_id: str
-    strategy: str
-    data: DataCounts
-    progress: Progress
-    # Relative to the run folder.
-    checkpoint: str
 
 
 @dataclass(frozen=True)
@@ -45,6 +32,8 @@ class OpenRun:
     is_recorded: bool
     data: DataSummary
     writer: int
+    # Of a run that has finished, and lacks only merged/.
+    result: Result | None = None
 
 
 @dataclass(frozen=True)
@@ -60,18 +49,25 @@ def open_run(launch: Launch, store: Store) -> OpenRun | Result:
         return _check(launch, store) if not checked.is_recorded and store.exists(identity.FILE) else checked
 
     checked = up_to_date(_check(launch, store))
-    if checked.is_recorded and store.exists(RESULT_FILE) and store.names_in(MODEL_FOLDER):
-        return Result.model_validate_json(store.read(RESULT_FILE))
+    is_finished = checked.is_recorded and store.exists(RESULT_FILE) and store.names_in(MODEL_FOLDER)
+    result = Result.read(store) if is_finished else None
+    if result and (result.merged or not wants_merged(launch.spec)):
+        return result
     fence = Fence.claim(store, launch.assignment.job_uid, launch.assignment.attempt)
     store.patience.before_retry = fence.check
     checked = up_to_date(checked)
 
-    store.remove(RESULT_FILE)
+    if not result:
+        store.remove(RESULT_FILE)
     for folder in ("", "data"):
         store.remove_drafts(folder)
     key = checked.identity.data_key
     data = stored_summary(store, key) or _tokenise(launch, store, checked.files, key)
-    return OpenRun(checked.identity, checked.is_recorded, data, fence.writer)
+    return OpenRun(checked.identity, checked.is_recorded, data, fence.writer, result)
+
+
+def wants_merged(spec: Spec) -> bool:
+    return spec.output.merge and spec.lora is not None
 
 
 def _check(launch: Launch, store: Store) -> _Checked:
@@ -119,7 +115,8 @@ def _require_same_files(store: Store, recorded: Identity, current: Identity, spe
         if there != here
     ]
     if recorded.model_fingerprint != current.model_fingerprint:
-        differences.append(f"the model {spec.model.name or spec.model.path} is not the one that it started from")
+        model = spec.model.name or spec.model.path or f"of the job {spec.model.from_job}"
+        differences.append(f"the model {model} is not the one that it started from")
     if differences:
         raise identity.mismatch(store, differences)
 

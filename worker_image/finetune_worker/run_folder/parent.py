@@ -1,0 +1,50 @@
+"""model.fromJob: which model in another job's run folder this job starts from."""
+
+from finetune_worker.errors import InvalidModel, RunMismatch, WaitingForJob
+from finetune_worker.places import Inputs
+from finetune_worker.run_folder import identity
+from finetune_worker.run_folder.result import MERGED_FOLDER, MODEL_FOLDER, RESULT_FILE, Result
+from finetune_worker.run_folder.store import Store
+
+
+def model_of(job: str, inputs: Inputs) -> str:
+    """A path or a URI."""
+    field = f"model.fromJob {job}"
+    if job == inputs.job_name:
+        raise InvalidModel(f"{field} is this job itself. Name the job to start from.")
+    store = inputs.parent_folder()
+    if not store.names_in(""):
+        raise InvalidModel(
+            f"{field}: that job has no run folder (looked for {store.uri()}). "
+            "Correct the name, or run that job first with the same storage."
+        )
+    finished = _finished(store, field)
+    if not finished:
+        raise WaitingForJob(f"{field} has not finished in {store.uri()}. This job starts when it has.")
+    recorded, result = finished
+    if "lora" not in recorded.spec:
+        return store.uri(MODEL_FOLDER)
+    if result.merged:
+        return store.uri(MERGED_FOLDER)
+    if store.names_in(MERGED_FOLDER):
+        raise WaitingForJob(
+            f"{field} has not finished writing {store.uri(MERGED_FOLDER)}. This job starts when it has."
+        )
+    raise InvalidModel(
+        f"{field} trained a LoRA adapter, and there is no {store.uri(MERGED_FOLDER)} to start from. "
+        f"Create {job} again with output.merge: true, which writes it without training a step."
+    )
+
+
+def _finished(store: Store, field: str) -> tuple[identity.Identity, Result] | None:
+    try:
+        result = Result.read(store)
+        recorded = identity.read(store)
+    except FileNotFoundError:
+        return None
+    except (RunMismatch, ValueError):
+        raise InvalidModel(
+            f"{field}: {identity.FILE} or {RESULT_FILE} in {store.uri()} is missing, damaged or from a newer release. "
+            "Restore it, or name the model's folder with model.path."
+        ) from None
+    return (recorded, result) if recorded else None
