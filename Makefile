@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 CRD := crds/finetunejob.yaml
-CHART_CRD := charts/finetune-operator/templates/crd.yaml
+CHART_CRD := charts/finetune-operator/files/finetunejob.yaml
 
 .PHONY: install run test test-all test-fast test-gpu lint format generate bench-memory
 

@@ -8,7 +8,7 @@ from finetune_api.crd import custom_resource_definition
 from tests.support.jobs import ROOT, manifest
 
 
-@pytest.mark.parametrize("path", ["crds/finetunejob.yaml", "charts/finetune-operator/templates/crd.yaml"])
+@pytest.mark.parametrize("path", ["crds/finetunejob.yaml", "charts/finetune-operator/files/finetunejob.yaml"])
 def test_the_committed_crd_is_not_stale(path):
     generated = subprocess.run([sys.executable, "-m", "finetune_api.crd"], capture_output=True, text=True, check=True)
     assert (ROOT / path).read_text() == generated.stdout, "run `make generate`"

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 
 import pytest
-from ruamel.yaml import YAML
 
+from tests.controller.chart import NAMESPACE, RELEASE
 from tests.support.cluster import Cluster
 from tests.support.cluster.checkout import CHART
 from tests.support.cluster.fixtures import running_control_plane
@@ -13,9 +13,11 @@ from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.control_plane
 
-RELEASE = "finetune-operator"
-NAMESPACE = "finetune-system"
 ACCOUNT = f"system:serviceaccount:{NAMESPACE}:{RELEASE}"
+# A second release, which watches two tenants. Its own namespace is not among them.
+SCOPED = "scoped-finetune-operator"
+SCOPED_ACCOUNT = f"system:serviceaccount:default:{SCOPED}"
+TENANTS = ["team-a", "team-b"]
 JOB = {
     "apiVersion": "finetune.dev/v1alpha1",
     "kind": "FineTuneJob",
@@ -26,15 +28,38 @@ JOB = {
         "storage": {"claimName": "training"},
     },
 }
+POLICY_RIGHT = ("networking.k8s.io", "networkpolicies", "create")
+WATCH_RIGHTS = {
+    *(("finetune.dev", "finetunejobs", verb) for verb in ("get", "list", "watch", "delete")),
+    ("finetune.dev", "finetunejobs/status", "update"),
+    ("finetune.dev", "finetunejobs/finalizers", "update"),
+    *(("", "pods", verb) for verb in ("get", "list", "watch", "create", "patch", "delete")),
+    *(("", "events", verb) for verb in ("create", "list")),
+    ("", "persistentvolumeclaims", "get"),
+    ("kueue.x-k8s.io", "workloads", "delete"),
+    POLICY_RIGHT,
+}
+LEASE_RIGHTS = {("coordination.k8s.io", "leases", verb) for verb in ("get", "create", "update")}
 
 
 @pytest.fixture(scope="module")
 def plane(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Cluster]:
     """Not the shared one: Helm refuses to install over a CRD that another test has applied."""
     with running_control_plane(tmp_path_factory.mktemp("chart")) as plane:
-        plane.kubectl("create", "namespace", NAMESPACE)
+        for namespace in (NAMESPACE, *TENANTS):
+            plane.kubectl("create", "namespace", namespace)
         plane.kubectl("label", "namespace", NAMESPACE, "pod-security.kubernetes.io/enforce=restricted")
+        quota = "--hard=requests.cpu=1,requests.memory=1Gi,limits.memory=2Gi"
+        plane.kubectl("create", "quota", "compute", quota, namespace=NAMESPACE)
         install(plane)
+        values = {
+            "watchNamespaces": TENANTS,
+            "crds": {"install": False},
+            "replicas": 1,
+            "networkPolicy": {"enabled": False},
+            "metrics": {"dashboard": {"enabled": True}},
+        }
+        plane.helm("install", SCOPED, CHART, "--values=-", input=json.dumps(values))
         yield plane
 
 
@@ -43,95 +68,127 @@ def install(plane: Cluster) -> None:
     plane.kubectl("wait", "crd/finetunejobs.finetune.dev", "--for=condition=Established")
 
 
-def rendered_pod_spec(plane: Cluster, values: dict) -> dict:
-    rendered = plane.helm(
-        "template", RELEASE, CHART, "--show-only=templates/deployment.yaml", "--values=-", input=json.dumps(values)
-    )
-    return YAML(typ="safe").load(rendered.stdout)["spec"]["template"]["spec"]
+def operator_pods(plane: Cluster, namespace: str, count: int) -> list[dict]:
+    def all_of_them():
+        pods = plane.get("pods", namespace=namespace)["items"]
+        return len(pods) == count and pods
+
+    return wait_for(all_of_them, f"{count} of the operator's pods")
 
 
-def images_of(pod_spec: dict) -> tuple[str, str]:
-    (container,) = pod_spec["containers"]
-    environment = {variable["name"]: variable.get("value") for variable in container["env"]}
-    return container["image"], environment["FINETUNE_WORKER_IMAGE"]
-
-
-def rights_of(plane: Cluster, user: str) -> set[tuple[str, str, str]]:
+def rights_of(plane: Cluster, user: str, namespace: str) -> set[tuple[str, str, str]]:
+    """Those beyond what every service account has."""
     review = {
         "apiVersion": "authorization.k8s.io/v1",
         "kind": "SelfSubjectRulesReview",
-        "spec": {"namespace": NAMESPACE},
+        "spec": {"namespace": namespace},
     }
-    answer = plane.kubectl("create", f"--as={user}", "--validate=false", "-f-", "-ojson", input=json.dumps(review))
-    return {
-        (group, resource, verb)
-        for rule in json.loads(answer.stdout)["status"]["resourceRules"]
-        for group in rule["apiGroups"]
-        for resource in rule["resources"]
-        for verb in rule["verbs"]
-    }
+
+    def all_rights(user):
+        answer = plane.kubectl("create", f"--as={user}", "--validate=false", "-f-", "-ojson", input=json.dumps(review))
+        return {
+            (group, resource, verb)
+            for rule in json.loads(answer.stdout)["status"]["resourceRules"]
+            for group in rule["apiGroups"]
+            for resource in rule["resources"]
+            for verb in rule["verbs"]
+        }
+
+    return all_rights(user) - all_rights("system:serviceaccount:default:default")
+
+
+def can(plane: Cluster, user: str, request: str) -> bool:
+    answer = plane.kubectl("auth", "can-i", f"--as={user}", *request.split(), check=False)
+    return {"yes": True, "no": False}[answer.stdout.split()[0]]
 
 
 def test_chart_lints(plane):
     assert "0 chart(s) failed" in plane.helm("lint", "--strict", CHART).stdout
 
 
-def test_operator_pod_is_admitted_under_the_restricted_profile(plane):
-    pods = wait_for(lambda: plane.get("pods", namespace=NAMESPACE)["items"], "the operator's pod", timeout=20)
-
-    assert [pod["spec"]["serviceAccountName"] for pod in pods] == [RELEASE]
-    assert pods[0]["spec"]["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
-
-
-def test_both_images_default_to_the_app_version(plane):
-    version = YAML(typ="safe").load(CHART / "Chart.yaml")["appVersion"]
-
-    assert images_of(rendered_pod_spec(plane, {})) == (f"finetune-operator:{version}", f"finetune-worker:{version}")
-
-
-def test_values_reach_the_pod(plane):
-    placement = {
-        "imagePullSecrets": [{"name": "registry"}],
-        "nodeSelector": {"pool": "system"},
-        "tolerations": [{"key": "dedicated", "operator": "Exists"}],
-        "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": []}},
-    }
-    images = {"image": {"repository": "a/b", "tag": "1"}, "worker": {"image": {"repository": "c/d", "tag": "2"}}}
-
-    pod_spec = rendered_pod_spec(plane, placement | images | {"resources": {"limits": {"memory": "1Gi"}}})
-
-    assert {field: pod_spec[field] for field in placement} == placement
-    assert images_of(pod_spec) == ("a/b:1", "c/d:2")
-    assert pod_spec["containers"][0]["resources"]["limits"] == {"memory": "1Gi"}
+def test_both_replicas_are_admitted_under_the_restricted_profile_and_a_quota(plane):
+    for pod in operator_pods(plane, NAMESPACE, 2):
+        assert pod["spec"]["serviceAccountName"] == RELEASE
+        assert pod["spec"]["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
 
 
 def test_service_account_has_exactly_the_rights_that_the_operator_needs(plane):
-    granted = rights_of(plane, ACCOUNT) - rights_of(plane, f"system:serviceaccount:{NAMESPACE}:default")
+    assert rights_of(plane, ACCOUNT, "team-a") == WATCH_RIGHTS
+    assert rights_of(plane, ACCOUNT, NAMESPACE) == WATCH_RIGHTS | LEASE_RIGHTS
 
-    assert granted == {
-        *(("finetune.dev", "finetunejobs", verb) for verb in ("get", "list", "watch")),
-        ("finetune.dev", "finetunejobs/status", "update"),
-        ("finetune.dev", "finetunejobs/finalizers", "update"),
-        *(("", "pods", verb) for verb in ("get", "list", "watch", "create", "patch", "delete")),
-        ("", "events", "create"),
-    }
+
+def test_a_scoped_release_has_rights_only_where_it_watches_and_for_what_is_enabled(plane):
+    expected = dict.fromkeys(TENANTS, WATCH_RIGHTS - {POLICY_RIGHT}) | {"default": LEASE_RIGHTS, NAMESPACE: set()}
+
+    assert {namespace: rights_of(plane, SCOPED_ACCOUNT, namespace) for namespace in expected} == expected
+
+
+def test_only_the_release_that_watches_everything_has_cluster_roles(plane):
+    items = plane.get("clusterroles,clusterrolebindings", selector="app.kubernetes.io/name=finetune-operator")["items"]
+
+    assert {item["metadata"]["labels"]["app.kubernetes.io/instance"] for item in items} == {RELEASE}
 
 
 @pytest.mark.parametrize(
-    "command",
+    ("user", "asked", "allowed"),
     [
-        ("get", "secrets"),
-        ("patch", "finetunejob/example", "--type=merge", '--patch={"spec": {"suspend": true}}'),
-        ("delete", "finetunejob/example"),
+        (ACCOUNT, "watch finetunejobs --all-namespaces", True),
+        (ACCOUNT, "patch finetunejobs -n team-a", False),
+        (ACCOUNT, f"get secrets -n {NAMESPACE}", False),
+        (ACCOUNT, f"update leases/{RELEASE} -n {NAMESPACE}", True),
+        (ACCOUNT, f"update leases/other -n {NAMESPACE}", False),
+        (SCOPED_ACCOUNT, "watch finetunejobs -n team-b", True),
+        (SCOPED_ACCOUNT, "watch finetunejobs --all-namespaces", False),
+        (SCOPED_ACCOUNT, "get secrets -n team-b", False),
     ],
-    ids=["read secrets", "edit a spec", "delete a job"],
 )
-def test_service_account_is_refused(plane, command):
-    plane.apply(JOB, NAMESPACE)
+def test_what_the_operator_can_do(plane, user, asked, allowed):
+    assert can(plane, user, asked) == allowed
 
-    result = plane.kubectl(f"--as={ACCOUNT}", *command, namespace=NAMESPACE, check=False)
 
-    assert "Forbidden" in result.stderr
+@pytest.mark.parametrize(
+    ("role", "edits"),
+    [
+        ("--clusterrole=view", False),
+        ("--clusterrole=edit", True),
+        ("--clusterrole=admin", True),
+        (f"--role={SCOPED}-view", False),
+        (f"--role={SCOPED}-edit", True),
+    ],
+)
+def test_a_tenants_role_covers_jobs_but_never_writes_their_status(plane, role, edits):
+    user = role.split("=")[1]
+    plane.kubectl("create", "rolebinding", f"user-{user}", role, f"--user={user}", namespace="team-a")
+
+    wait_for(lambda: can(plane, user, "list finetunejobs -n team-a"), "the role to cover jobs")
+
+    assert can(plane, user, "create finetunejobs -n team-a") == edits
+    assert not can(plane, user, "update finetunejobs --subresource=status -n team-a")
+
+
+@pytest.mark.parametrize(
+    ("namespace", "replicas", "ready"),
+    [(NAMESPACE, 2, True), (NAMESPACE, 2, False), ("default", 1, True)],
+    ids=["two replicas", "both crashing", "one replica"],
+)
+def test_the_disruption_budget_lets_a_pod_be_evicted(plane, namespace, replicas, ready):
+    names = [pod["metadata"]["name"] for pod in operator_pods(plane, namespace, replicas)]
+    # No kubelet does this here, and a Pending pod is evicted whatever the budget says.
+    status = json.dumps({"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": str(ready)}]}})
+    for name in names:
+        plane.kubectl("patch", "pod", name, "--subresource=status", f"--patch={status}", namespace=namespace)
+
+    def counted():
+        budget = plane.get("poddisruptionbudgets", namespace=namespace)["items"][0]["status"]
+        return (budget["expectedPods"], budget["currentHealthy"]) == (replicas, replicas if ready else 0)
+
+    wait_for(counted, "the budget to count the pods")
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": names[0]}}
+    url = f"/api/v1/namespaces/{namespace}/pods/{names[0]}/eviction?dryRun=All"
+
+    answer = plane.kubectl("create", f"--raw={url}", "--filename=-", input=json.dumps(eviction))
+
+    assert json.loads(answer.stdout)["status"] == "Success"
 
 
 def test_jobs_survive_uninstalling_and_installing_again(plane):

@@ -1,38 +1,77 @@
+{{- $name := include "finetune-operator.fullname" . }}
+{{- $operatorLabels := include "finetune-operator.selectorLabels" . | fromYaml }}
+{{- $policy := dict "enabled" .Values.networkPolicy.enabled "operatorLabels" $operatorLabels }}
+{{- if .Values.networkPolicy.workerEgress.enabled }}
+  {{- if not .Values.networkPolicy.enabled }}
+    {{- fail "networkPolicy.workerEgress is part of each job's policy, so it needs networkPolicy.enabled: true." }}
+  {{- end }}
+  {{- $_ := set $policy "egress" (.Values.networkPolicy.workerEgress.rules | default list) }}
+{{- end }}
+{{- $given := .Values.worker.defaults | default dict }}
+{{- $defaults := dict "env" ($given.env | default list) "podTemplate" ($given.podTemplate | default dict) -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: {{ include "finetune-operator.fullname" . }}
+  name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
   labels:
     {{- include "finetune-operator.labels" . | nindent 4 }}
 spec:
-  # There is no leader election, so an upgrade ends the old operator before it starts the new one.
-  replicas: 1
+  replicas: {{ .Values.replicas }}
   strategy:
-    type: Recreate
+    type: RollingUpdate
+    # With no extra pod, a full quota cannot stall an upgrade.
+    rollingUpdate:
+      maxSurge: 0
+      maxUnavailable: 1
   selector:
     matchLabels:
       {{- include "finetune-operator.selectorLabels" . | nindent 6 }}
   template:
     metadata:
       labels:
-        {{- include "finetune-operator.labels" . | nindent 8 }}
+        {{- include "finetune-operator.labelsWith" (list . .Values.podLabels) | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
-      serviceAccountName: {{ include "finetune-operator.fullname" . }}
+      serviceAccountName: {{ $name }}
+      # A Service named `finetune-http` would otherwise set variables that look like our settings.
+      enableServiceLinks: false
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      {{- with .Values.podSecurityContext }}
       securityContext:
-        runAsNonRoot: true
-        runAsUser: 10001
-        runAsGroup: 10001
-        seccompProfile:
-          type: RuntimeDefault
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
       containers:
         - name: operator
-          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          image: {{ include "finetune-operator.image" (list . .Values.image) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [python, -m, finetune_operator]
           env:
             - name: FINETUNE_WORKER_IMAGE
-              value: "{{ .Values.worker.image.repository }}:{{ .Values.worker.image.tag | default .Chart.AppVersion }}"
+              value: {{ include "finetune-operator.image" (list . .Values.worker.image) | quote }}
+            - name: FINETUNE_WORKER_DEFAULTS
+              value: {{ include "finetune-operator.jsonValue" $defaults }}
+            - name: FINETUNE_WATCH_NAMESPACES
+              value: {{ include "finetune-operator.jsonValue" (.Values.watchNamespaces | default list) }}
+            - name: FINETUNE_NETWORK_POLICY
+              value: {{ include "finetune-operator.jsonValue" $policy }}
+            - name: FINETUNE_NAMESPACE
+              value: {{ .Release.Namespace | quote }}
+            - name: FINETUNE_SERVICE_ACCOUNT
+              value: {{ $name }}
+            - name: FINETUNE_LEASE
+              value: {{ $name }}
+            - name: FINETUNE_HTTP_PORT
+              value: {{ include "finetune-operator.port" . | quote }}
+            - name: FINETUNE_GANG_SECONDS
+              value: {{ .Values.gangSeconds | int64 | quote }}
+            - name: FINETUNE_LOG_FORMAT
+              value: {{ .Values.logFormat }}
             # Without these two, libraries look up the user's name, and crash under a uid that has none.
             - name: POD_ID
               valueFrom:
@@ -40,11 +79,31 @@ spec:
                   fieldPath: metadata.name
             - name: USER
               value: finetune
+          ports:
+            - name: http
+              containerPort: {{ include "finetune-operator.port" . }}
+          # A restart does not help a pod on a loaded node, so it gets five minutes to start and two to answer.
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 10
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 10
+            failureThreshold: 6
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
+          terminationMessagePolicy: FallbackToLogsOnError
           {{- with .Values.resources }}
           resources:
             {{- toYaml . | nindent 12 }}
@@ -55,6 +114,13 @@ spec:
       volumes:
         - name: tmp
           emptyDir: {}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "finetune-operator.selectorLabels" . | nindent 14 }}
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets:
         {{- toYaml . | nindent 8 }}

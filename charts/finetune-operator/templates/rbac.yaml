@@ -1,13 +1,22 @@
+{{- $name := include "finetune-operator.fullname" . }}
+{{- $kind := empty .Values.watchNamespaces | ternary "ClusterRole" "Role" }}
+{{- /* The namespace "" stands for the whole cluster. */}}
+{{- range $namespace := .Values.watchNamespaces | default (list "") }}
+---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
+kind: {{ $kind }}
 metadata:
-  name: {{ include "finetune-operator.fullname" . }}
+  name: {{ $name }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
   labels:
-    {{- include "finetune-operator.labels" . | nindent 4 }}
+    {{- include "finetune-operator.labels" $ | nindent 4 }}
 rules:
+  # Deleting is for ttlSecondsAfterFinished. The spec is the user's alone, so there is no update or patch.
   - apiGroups: [finetune.dev]
     resources: [finetunejobs]
-    verbs: [get, list, watch]
+    verbs: [get, list, watch, delete]
   - apiGroups: [finetune.dev]
     resources: [finetunejobs/status]
     verbs: [update]
@@ -20,19 +29,35 @@ rules:
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [events]
+    verbs: [create, list]
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [get]
+  {{- if $.Values.networkPolicy.enabled }}
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
     verbs: [create]
+  {{- end }}
+  # Kueue holds a group's quota until its Workload is gone.
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads]
+    verbs: [delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: {{ $kind }}Binding
 metadata:
-  name: {{ include "finetune-operator.fullname" . }}
+  name: {{ $name }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
   labels:
-    {{- include "finetune-operator.labels" . | nindent 4 }}
+    {{- include "finetune-operator.labels" $ | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ include "finetune-operator.fullname" . }}
+  kind: {{ $kind }}
+  name: {{ $name }}
 subjects:
   - kind: ServiceAccount
-    name: {{ include "finetune-operator.fullname" . }}
-    namespace: {{ .Release.Namespace | quote }}
+    name: {{ $name }}
+    namespace: {{ $.Release.Namespace | quote }}
+{{- end }}

@@ -1,0 +1,962 @@
+# Generated from crds/finetune_api by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: finetunejobs.finetune.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: finetune.dev
+  scope: Namespaced
+  names:
+    kind: FineTuneJob
+    plural: finetunejobs
+    singular: finetunejob
+    shortNames:
+    - ftj
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Step
+      type: integer
+      jsonPath: .status.progress.step
+    - name: Loss
+      type: number
+      jsonPath: .status.progress.loss
+    - name: Strategy
+      type: string
+      jsonPath: .status.strategy
+    - name: Nodes
+      type: integer
+      jsonPath: .spec.workers.nodes
+    - name: Preemptions
+      type: integer
+      jsonPath: .status.preemptions
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        description: Fine-tunes a language model on one or more nodes, and resumes it after any interruption.
+        properties:
+          apiVersion:
+            type: string
+            description: The version of this resource's schema.
+          kind:
+            type: string
+            description: The kind of this resource.
+          metadata:
+            type: object
+            properties:
+              name:
+                type: string
+                maxLength: 40
+          spec:
+            properties:
+              model:
+                properties:
+                  name:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: A Hugging Face Hub id, such as HuggingFaceTB/SmolLM2-135M-Instruct.
+                  revision:
+                    default: main
+                    description: The branch, tag or commit of `name`. It is resolved to a commit once, and that commit is kept.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                  path:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: 'A folder with a transformers model and its tokenizer: an s3:// URI, or relative to the storage root.'
+                  fromJob:
+                    maxLength: 40
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: Another job in this namespace. This one waits for it, and then starts from its merged model, or from its model if it had no LoRA.
+                type: object
+                x-kubernetes-validations:
+                - message: set exactly one of name, path and fromJob
+                  rule: '[has(self.name), has(self.path), has(self.fromJob)].exists_one(present, present)'
+                description: The model to start from.
+              data:
+                properties:
+                  train:
+                    description: The sources of the training rows. They form one data set, in this order.
+                    items:
+                      properties:
+                        path:
+                          description: 'A JSON Lines file in UTF-8: an s3:// URI, or relative to the storage root.'
+                          maxLength: 4096
+                          minLength: 1
+                          type: string
+                        format:
+                          default: auto
+                          description: The rows' format. `auto` goes by each row's columns.
+                          enum:
+                          - auto
+                          - messages
+                          - prompt-completion
+                          type: string
+                        columns:
+                          default: {}
+                          description: "Our column names mapped to the file's, such as {prompt: question, completion: answer}."
+                          maxProperties: 16
+                          type: object
+                          additionalProperties:
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                      required:
+                      - path
+                      type: object
+                      x-kubernetes-validations:
+                      - message: the keys of columns are our names (messages, tools, prompt, completion), and the values are the file's
+                        rule: self.columns.all(name, name in ['messages', 'tools', 'prompt', 'completion'])
+                    maxItems: 256
+                    minItems: 1
+                    type: array
+                  maxLength:
+                    maximum: 2147483647
+                    minimum: 2
+                    type: integer
+                    description: "The most tokens in a sequence. Absent: the model's context length."
+                  overlong:
+                    default: fail
+                    description: What to do with a row that is longer than maxLength. `truncate` keeps its start.
+                    enum:
+                    - fail
+                    - skip
+                    - truncate
+                    type: string
+                  invalidRows:
+                    default: fail
+                    description: What to do with a row that cannot be read, or has nothing to learn from.
+                    enum:
+                    - fail
+                    - skip
+                    type: string
+                  shuffle:
+                    default: true
+                    description: Whether each epoch has an order of its own, drawn from the seed. Otherwise rows come in file order.
+                    type: boolean
+                required:
+                - train
+                type: object
+                description: The training data.
+              method:
+                default: sft
+                description: The objective. `sft` is cross-entropy on what the model would have to generate.
+                type: string
+                enum:
+                - sft
+              lora:
+                properties:
+                  rank:
+                    default: 16
+                    description: The rank of each update.
+                    maximum: 65536
+                    minimum: 1
+                    type: integer
+                  alpha:
+                    default: 32
+                    description: Updates are scaled by alpha / rank.
+                    exclusiveMinimum: true
+                    type: number
+                    minimum: 0
+                  dropout:
+                    default: 0.0
+                    description: Dropout on the adapter's input.
+                    exclusiveMaximum: true
+                    minimum: 0
+                    type: number
+                    maximum: 1
+                  targets:
+                    default:
+                    - all-linear
+                    description: Names of the layers to adapt, such as q_proj. `all-linear` is every attention and feed-forward projection, experts included, and neither a router nor the output head.
+                    items:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    maxItems: 1024
+                    minItems: 1
+                    type: array
+                type: object
+                description: 'Train a LoRA adapter. Absent: all weights train.'
+              training:
+                properties:
+                  epochs:
+                    default: 1
+                    description: Passes over the data. A fraction is allowed, and is rounded up to a whole step.
+                    exclusiveMinimum: true
+                    type: number
+                    minimum: 0
+                  maxSteps:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: The number of optimizer steps. It wins over epochs.
+                  batchSize:
+                    default: 32
+                    description: Rows in one optimizer step, over all ranks.
+                    maximum: 1048576
+                    minimum: 1
+                    type: integer
+                  learningRate:
+                    minimum: 0
+                    type: number
+                    description: 'The peak learning rate. Absent: 2e-5, or 2e-4 with LoRA.'
+                  schedule:
+                    default: cosine
+                    description: How the learning rate falls after the warm-up.
+                    enum:
+                    - constant
+                    - linear
+                    - cosine
+                    type: string
+                  warmupSteps:
+                    default: 0
+                    description: Steps over which the learning rate rises from zero.
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                  weightDecay:
+                    default: 0.0
+                    description: AdamW's decay, applied to tensors of two or more dimensions.
+                    minimum: 0
+                    type: number
+                  adam:
+                    properties:
+                      beta1:
+                        default: 0.9
+                        description: The decay of the gradient's running mean.
+                        exclusiveMaximum: true
+                        minimum: 0
+                        type: number
+                        maximum: 1
+                      beta2:
+                        default: 0.999
+                        description: The decay of the squared gradient's running mean.
+                        exclusiveMaximum: true
+                        minimum: 0
+                        type: number
+                        maximum: 1
+                      epsilon:
+                        default: 0.00000001
+                        description: Added to the update's denominator.
+                        exclusiveMinimum: true
+                        type: number
+                        minimum: 0
+                    type: object
+                    default:
+                      beta1: 0.9
+                      beta2: 0.999
+                      epsilon: 0.00000001
+                    description: AdamW's constants.
+                  maxGradNorm:
+                    default: 1.0
+                    description: 'Gradients are clipped to this global norm. 0: no clipping.'
+                    minimum: 0
+                    type: number
+                  seed:
+                    default: 42
+                    description: Decides the order of the rows, LoRA's initial weights and dropout.
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                type: object
+                default:
+                  epochs: 1.0
+                  batchSize: 32
+                  schedule: cosine
+                  warmupSteps: 0
+                  weightDecay: 0.0
+                  adam:
+                    beta1: 0.9
+                    beta2: 0.999
+                    epsilon: 0.00000001
+                  maxGradNorm: 1.0
+                  seed: 42
+                description: The run's length and the optimizer.
+              storage:
+                properties:
+                  claimName:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: A PersistentVolumeClaim in the job's namespace that every node can mount (ReadWriteMany for several nodes). The run folder is <claim>/<job name>.
+                  uri:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: s3://bucket/prefix. The run folder is <uri>/<namespace>/<job name>. The workers take their credentials and any other endpoint from the AWS_* variables.
+                type: object
+                x-kubernetes-validations:
+                - message: set exactly one of claimName and uri
+                  rule: has(self.claimName) != has(self.uri)
+                - message: uri should be s3://bucket or s3://bucket/prefix
+                  rule: "!has(self.uri) || self.uri.matches('^s3://[-.A-Za-z0-9_]+(/[^/]+)*/?$')"
+                description: Where the run folder is, and what relative paths start from. Required on a cluster.
+              strategy:
+                properties:
+                  type:
+                    default: auto
+                    description: The engine. `auto` is ddp.
+                    enum:
+                    - auto
+                    - ddp
+                    - fsdp
+                    - deepspeed
+                    - megatron
+                    - megatron-fsdp
+                    type: string
+                  precision:
+                    default: auto
+                    description: The precision of the passes. `auto` is bf16 on CUDA and fp32 on CPU. Trainable master weights and optimizer moments are always fp32.
+                    enum:
+                    - auto
+                    - bf16
+                    - fp16
+                    - fp32
+                    type: string
+                  microBatchTokens:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'The most tokens in a forward pass, but never less than one sequence. Absent: 4096 on CUDA, 1024 on CPU.'
+                  activationCheckpointing:
+                    default: auto
+                    description: '`full` computes each layer again in the backward pass, to save memory. `auto` is none.'
+                    enum:
+                    - auto
+                    - none
+                    - full
+                    type: string
+                  offload:
+                    default: none
+                    description: "What to keep in host memory: the optimizer's state, or the weights too."
+                    enum:
+                    - none
+                    - optimizer
+                    - all
+                    type: string
+                  fsdp:
+                    properties:
+                      sharding:
+                        default: full
+                        description: '`full` shards weights, gradients and optimizer state. `grad-op` keeps weights gathered through a pass. `hybrid` shards within a node and replicates across nodes. `none` replicates.'
+                        enum:
+                        - full
+                        - grad-op
+                        - hybrid
+                        - none
+                        type: string
+                    type: object
+                    default:
+                      sharding: full
+                    description: Settings of the fsdp and megatron-fsdp engines. Other engines ignore them.
+                  deepspeed:
+                    properties:
+                      stage:
+                        default: 2
+                        description: "ZeRO's stage: 1 shards the optimizer's state, 2 the gradients too, and 3 the weights too."
+                        maximum: 3
+                        minimum: 1
+                        type: integer
+                    type: object
+                    default:
+                      stage: 2
+                    description: Settings of the deepspeed engine. Other engines ignore them.
+                  parallelism:
+                    properties:
+                      tensor:
+                        default: 1
+                        description: Ranks that share each layer's matrices.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      pipeline:
+                        default: 1
+                        description: Ranks that each hold a run of the layers.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      expert:
+                        default: 1
+                        description: Ranks that each hold some of a layer's experts. They are drawn from the tensor and data ranks.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                    type: object
+                    default:
+                      tensor: 1
+                      pipeline: 1
+                      expert: 1
+                    description: Model parallelism, for the megatron engine. The remaining ranks are data parallel.
+                type: object
+                x-kubernetes-validations:
+                - message: 'offload: optimizer needs type deepspeed or megatron'
+                  rule: self.offload != 'optimizer' || self.type in ['deepspeed', 'megatron']
+                - message: 'offload: all needs type fsdp, or deepspeed at stage 3'
+                  rule: self.offload != 'all' || self.type == 'fsdp' || (self.type == 'deepspeed' && self.deepspeed.stage == 3)
+                - message: parallelism above 1 needs type megatron
+                  rule: self.type == 'megatron' || self.parallelism.tensor * self.parallelism.pipeline * self.parallelism.expert == 1
+                default:
+                  type: auto
+                  precision: auto
+                  activationCheckpointing: auto
+                  offload: none
+                  fsdp:
+                    sharding: full
+                  deepspeed:
+                    stage: 2
+                  parallelism:
+                    expert: 1
+                    pipeline: 1
+                    tensor: 1
+                description: The engine and its memory settings.
+              workers:
+                properties:
+                  nodes:
+                    default: 1
+                    description: The number of worker pods.
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                  minNodes:
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                    description: 'Below `nodes`, it makes the job elastic: it trains on as few as this while the other pods are missing.'
+                  settleSeconds:
+                    default: 15
+                    description: How long further pods must have been ready before an elastic job regroups to take them in.
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                  processesPerNode:
+                    maximum: 256
+                    minimum: 1
+                    type: integer
+                    description: 'Ranks in each pod. Absent: the GPUs in resources, else 1.'
+                  image:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: "The worker image. Absent: the operator's default at the job's first start, which is then kept."
+                  resources:
+                    properties:
+                      requests:
+                        default: {}
+                        description: 'What each pod asks the scheduler for. Write a fraction as text, such as cpu: 500m.'
+                        maxProperties: 32
+                        type: object
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                      limits:
+                        default: {}
+                        description: 'The most that each pod may use. GPUs go here, such as nvidia.com/gpu: 8.'
+                        maxProperties: 32
+                        type: object
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                    type: object
+                    default:
+                      requests: {}
+                      limits: {}
+                    description: The worker container's resources.
+                  env:
+                    default: []
+                    description: Environment variables, as on a container.
+                    items:
+                      properties:
+                        name:
+                          description: The variable's name.
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        value:
+                          maxLength: 129024
+                          type: string
+                          description: The variable's value.
+                        valueFrom:
+                          type: object
+                          description: Where the value comes from, as on a container, such as a secretKeyRef.
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      type: object
+                    maxItems: 1024
+                    type: array
+                  envFrom:
+                    default: []
+                    description: Secrets and ConfigMaps to take environment variables from, as on a container.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 256
+                    type: array
+                  podTemplate:
+                    default: {}
+                    description: A pod's `metadata` and `spec`, merged over the generated pod. Lists of named items are merged by name. The container is called `worker`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+                x-kubernetes-validations:
+                - message: minNodes cannot be more than nodes
+                  rule: '!has(self.minNodes) || self.minNodes <= self.nodes'
+                default:
+                  nodes: 1
+                  settleSeconds: 15
+                  resources:
+                    limits: {}
+                    requests: {}
+                  env: []
+                  envFrom: []
+                  podTemplate: {}
+                description: The pods.
+              checkpoint:
+                properties:
+                  everySeconds:
+                    default: 300
+                    description: Seconds from the end of one save to the start of the next.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  everySteps:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Also save after each step whose number is a multiple of this.
+                  keep:
+                    default: 2
+                    description: How many of the newest checkpoints to keep.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                type: object
+                default:
+                  everySeconds: 300
+                  keep: 2
+                description: When to save, and what to keep.
+              output:
+                properties:
+                  merge:
+                    default: false
+                    description: 'With LoRA, also write merged/: the whole model with the adapter folded in.'
+                    type: boolean
+                type: object
+                default:
+                  merge: false
+                description: What to write at the end.
+              failurePolicy:
+                properties:
+                  maxFailures:
+                    default: 3
+                    description: The job fails after more failures than this with no new checkpoint between them. Preemptions are free.
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                  hangTimeoutSeconds:
+                    default: 600
+                    description: A rank that makes no progress for this long has hung, which is a failure.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  gracePeriodSeconds:
+                    default: 120
+                    description: The time that workers get to finish their step and save, when they are asked to stop.
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                type: object
+                default:
+                  maxFailures: 3
+                  hangTimeoutSeconds: 600
+                  gracePeriodSeconds: 120
+                description: How much trouble to put up with.
+              suspend:
+                default: false
+                description: True saves and frees the pods. False goes on from the same step.
+                type: boolean
+              ttlSecondsAfterFinished:
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+                description: Deletes the job and its pods this long after it has succeeded or failed. Its files stay.
+              activeDeadlineSeconds:
+                maximum: 2147483647
+                minimum: 1
+                type: integer
+                description: Saves and fails the job this long after its pods were first asked for. A suspension starts that clock again.
+            required:
+            - model
+            - data
+            - storage
+            type: object
+            x-kubernetes-validations:
+            - message: the ranks (workers.nodes times workers.processesPerNode) must be a multiple of strategy.parallelism's tensor times pipeline, and of its expert times pipeline
+              rule: "(!has(self.workers.processesPerNode) && self.workers.resources.limits.exists(name, name.endsWith('/gpu'))) || [self.strategy.parallelism.tensor, self.strategy.parallelism.expert].all(degree, self.workers.nodes * (has(self.workers.processesPerNode) ? self.workers.processesPerNode : 1) % (degree * self.strategy.parallelism.pipeline) == 0)"
+            description: What to train (model, data, method, lora, training, storage), which is fixed once the first step has finished, and how to run it, which can be edited at any time.
+          status:
+            properties:
+              phase:
+                description: Pending, Starting, Running, Recovering, Suspended, Succeeded or Failed.
+                enum:
+                - Pending
+                - Starting
+                - Running
+                - Recovering
+                - Suspended
+                - Succeeded
+                - Failed
+                type: string
+              reason:
+                type: string
+                description: Why the job is in this phase, in one CamelCase word.
+              message:
+                type: string
+                description: The cause, and the cure where there is one.
+              observedGeneration:
+                default: -1
+                description: The generation of the spec that this status describes. -1 until the operator has seen the job.
+                type: integer
+              conditions:
+                default: []
+                description: Ready (running or succeeded), Reconciling, Stalled, Succeeded and Failed.
+                items:
+                  properties:
+                    type:
+                      description: Ready, Reconciling, Stalled, Succeeded or Failed.
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      type: string
+                    reason:
+                      description: The job's reason, in one CamelCase word.
+                      type: string
+                    message:
+                      description: The job's message.
+                      type: string
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that this describes.
+                      type: integer
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  - observedGeneration
+                  type: object
+                type: array
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+              runId:
+                type: string
+                description: Names the run. It is set when the first step has finished, and fixes what is trained.
+              attempt:
+                default: 0
+                description: The number of the latest process group, from 1.
+                type: integer
+              preemptions:
+                default: 0
+                description: Attempts that the cluster ended. They are free.
+                type: integer
+              failures:
+                default: 0
+                description: Crashes and hangs over the job's life.
+                type: integer
+              consecutiveFailures:
+                default: 0
+                description: Failures since the last new checkpoint or edit. Above maxFailures the job fails.
+                type: integer
+              strategy:
+                type: string
+                description: The engine that runs now, with auto resolved.
+              worldSize:
+                type: integer
+                description: The ranks of the latest attempt.
+              workerImage:
+                type: string
+                description: The operator's default image at the job's first start, used unless workers.image is set.
+              data:
+                properties:
+                  rows:
+                    description: Rows that are trained on.
+                    type: integer
+                  skipped:
+                    default: 0
+                    description: Rows that were left out as invalid or too long.
+                    type: integer
+                  truncated:
+                    default: 0
+                    description: Rows that were cut to maxLength.
+                    type: integer
+                required:
+                - rows
+                type: object
+                description: What became of the rows.
+              progress:
+                properties:
+                  step:
+                    description: The last finished step.
+                    type: integer
+                  totalSteps:
+                    description: The steps of the whole run.
+                    type: integer
+                  loss:
+                    type: number
+                    description: The last finished step's loss.
+                  tokensPerSecond:
+                    type: integer
+                    description: The recent speed, over all ranks.
+                  etaSeconds:
+                    type: integer
+                    description: The time left at the recent speed.
+                required:
+                - step
+                - totalSteps
+                type: object
+                description: How far the run is. It is updated at most every 10 seconds.
+              checkpoint:
+                properties:
+                  step:
+                    description: The step after which it was saved.
+                    type: integer
+                  uri:
+                    description: Its folder, as the workers see it.
+                    type: string
+                required:
+                - step
+                - uri
+                type: object
+                description: The newest complete checkpoint.
+              resumedFromStep:
+                type: integer
+                description: The step of the checkpoint that the latest attempt started from.
+              lostSteps:
+                default: 0
+                description: Finished steps that had to be done again.
+                type: integer
+              goodput:
+                type: number
+                description: Seconds in kept steps, over the seconds since the first step began, less suspension.
+              output:
+                properties:
+                  model:
+                    description: The folder of the trained model or adapter, as the workers see it.
+                    type: string
+                  merged:
+                    type: string
+                    description: The folder of the model with its adapter folded in, if that was asked for.
+                required:
+                - model
+                type: object
+                description: What the job made.
+              lifecycle:
+                properties:
+                  roster:
+                    default: []
+                    description: The pods that should exist, by slot.
+                    items:
+                      type: string
+                    type: array
+                  incarnation:
+                    default: 0
+                    description: Raised whenever a slot gets a new pod, so that no name is used twice.
+                    type: integer
+                  shape:
+                    type: string
+                    description: A digest of the fields that the roster's pods were made from.
+                  group:
+                    properties:
+                      members:
+                        description: The attempt's pods by node rank. The first leads.
+                        items:
+                          type: string
+                        type: array
+                      leader:
+                        description: The address at which the ranks meet.
+                        type: string
+                      what:
+                        description: A digest of what the attempt trains.
+                        type: string
+                      how:
+                        description: A digest of how the attempt runs.
+                        type: string
+                      order:
+                        default: run
+                        description: 'What the members are told: train, save and stop, or stop at once.'
+                        enum:
+                        - run
+                        - drain
+                        - abort
+                        type: string
+                      cause:
+                        properties:
+                          kind:
+                            description: The kind of cause, which decides what it costs the job.
+                            enum:
+                            - Requested
+                            - Preemption
+                            - Failure
+                            - Invalid
+                            - Waiting
+                            type: string
+                          reason:
+                            description: The cause in one CamelCase word.
+                            type: string
+                          message:
+                            description: The cause in a sentence.
+                            type: string
+                        required:
+                        - kind
+                        - reason
+                        - message
+                        type: object
+                        description: Why the attempt is ending, as far as is known.
+                      deadline:
+                        format: date-time
+                        type: string
+                        description: When members that have not stopped are given up.
+                      resumed:
+                        default: false
+                        description: Whether the attempt's starting point has been entered in lostSteps.
+                        type: boolean
+                    required:
+                    - members
+                    - leader
+                    - what
+                    - how
+                    type: object
+                    description: The attempt that is under way.
+                  setback:
+                    properties:
+                      kind:
+                        description: The kind of cause, which decides what it costs the job.
+                        enum:
+                        - Requested
+                        - Preemption
+                        - Failure
+                        - Invalid
+                        - Waiting
+                        type: string
+                      reason:
+                        description: The cause in one CamelCase word.
+                        type: string
+                      message:
+                        description: The cause in a sentence.
+                        type: string
+                    required:
+                    - kind
+                    - reason
+                    - message
+                    type: object
+                    description: What the job is recovering from.
+                  retryAt:
+                    format: date-time
+                    type: string
+                    description: The end of the present back-off.
+                  refillAt:
+                    format: date-time
+                    type: string
+                    description: When to try again for a pod that exited before it could join the attempt.
+                  settledAt:
+                    format: date-time
+                    type: string
+                    description: When an elastic job stops waiting for more pods, and starts or regroups with those that are ready.
+                  suspects:
+                    default: []
+                    description: Nodes that have lately failed the job or gone silent.
+                    items:
+                      properties:
+                        node:
+                          description: The node's name.
+                          type: string
+                        failures:
+                          default: 0
+                          description: The job's failures that began there.
+                          type: integer
+                        avoided:
+                          default: false
+                          description: Whether new pods are kept off it.
+                          type: boolean
+                        until:
+                          description: When this is forgotten.
+                          format: date-time
+                          type: string
+                      required:
+                      - node
+                      - until
+                      type: object
+                    type: array
+                  fruitlessPreemptions:
+                    default: 0
+                    description: Preemptions since the last new checkpoint or edit.
+                    type: integer
+                  waits:
+                    default: 0
+                    description: Tries since then that found storage, the Hub or a node unavailable.
+                    type: integer
+                  clock:
+                    properties:
+                      since:
+                        description: When the first step began, in Unix seconds, moved on by the time spent suspended.
+                        type: number
+                      inheritedSeconds:
+                        description: The seconds of steps that the run folder held before this job.
+                        type: number
+                      suspendedAt:
+                        type: number
+                        description: When the present suspension began, in Unix seconds.
+                    required:
+                    - since
+                    - inheritedSeconds
+                    type: object
+                    description: What goodput is measured from.
+                type: object
+                description: The operator's own records. Their form may change between releases.
+            type: object
+            default: {}
+            description: What the operator has observed.
+        required:
+        - spec
+        type: object
+        x-kubernetes-validations:
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.model) == has(oldSelf.spec.model) && (!has(self.spec.model) || self.spec.model == oldSelf.spec.model))'
+          fieldPath: .spec.model
+          message: spec.model is fixed because training has begun; to train something else, use a new job name
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.data) == has(oldSelf.spec.data) && (!has(self.spec.data) || self.spec.data == oldSelf.spec.data))'
+          fieldPath: .spec.data
+          message: spec.data is fixed because training has begun; to train something else, use a new job name
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.method) == has(oldSelf.spec.method) && (!has(self.spec.method) || self.spec.method == oldSelf.spec.method))'
+          fieldPath: .spec.method
+          message: spec.method is fixed because training has begun; to train something else, use a new job name
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.lora) == has(oldSelf.spec.lora) && (!has(self.spec.lora) || self.spec.lora == oldSelf.spec.lora))'
+          fieldPath: .spec.lora
+          message: spec.lora is fixed because training has begun; to train something else, use a new job name
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.training) == has(oldSelf.spec.training) && (!has(self.spec.training) || self.spec.training == oldSelf.spec.training))'
+          fieldPath: .spec.training
+          message: spec.training is fixed because training has begun; to train something else, use a new job name
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.storage) == has(oldSelf.spec.storage) && (!has(self.spec.storage) || self.spec.storage == oldSelf.spec.storage))'
+          fieldPath: .spec.storage
+          message: spec.storage is fixed because training has begun; to train something else, use a new job name
