@@ -5,7 +5,8 @@ PYTEST := $(BIN)/python -m pytest
 CRD := crds/finetunejob.yaml
 CHART_CRD := charts/finetune-operator/files/finetunejob.yaml
 
-.PHONY: install run test test-all test-fast test-gpu lint format generate bench-memory
+.PHONY: install run test test-all test-fast test-gpu lint format generate soak
+.PHONY: bench-memory bench-recovery bench-goodput bench-stall bench-scale
 
 install: $(VENV)/installed
 
@@ -34,8 +35,11 @@ test-gpu: install
 	then $(PYTEST) -m gpu --cuda $(ARGS); \
 	else echo "There is no GPU that torch can use, so no GPU test has run."; fi
 
-bench-memory: install
-	$(BIN)/python -m benchmarks.memory $(ARGS)
+bench-memory bench-recovery bench-goodput bench-stall bench-scale: bench-%: install
+	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+soak: install
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

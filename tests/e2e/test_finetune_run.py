@@ -7,12 +7,11 @@ import shutil
 import signal
 from contextlib import suppress
 
-import psutil
 import pytest
 
 from tests.support import sabotage
 from tests.support.cluster_job import curve
-from tests.support.command import Command
+from tests.support.command import Command, is_alive
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -30,12 +29,6 @@ def command(tmp_path, tiny_model, chat_file):
 
 def counters(status):
     return {name: status[name] for name in ("attempt", "preemptions", "failures")}
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def test_stopped_then_robbed_of_a_rank_and_of_an_agent_it_equals_the_undisturbed_run(command, make_trial):

@@ -49,8 +49,8 @@ class ClusterJob:
         return self.cluster.kubectl(*arguments, namespace=self.namespace, **options)
 
     def apply(self, **spec):
-        spec = merge({"storage": {"claimName": self.claim.name}, "workers": {"env": self._env}}, spec)
-        self.cluster.apply(manifest(self.name, **spec), self.namespace)
+        job = manifest(self.name, storage={"claimName": self.claim.name}, workers={"env": self._env})
+        return self.cluster.apply(merge(job, {"spec": spec}), self.namespace)
 
     def patch(self, **spec):
         self.kubectl("patch", "ftj", self.name, "--type=merge", "--patch", json.dumps({"spec": spec}))

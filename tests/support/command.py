@@ -15,6 +15,12 @@ from tests.support.waiting import wait_for
 FINETUNE = Path(sys.executable).with_name("finetune")
 
 
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 class Command:
     """A job file in a folder, and the commands that were started on it."""
 

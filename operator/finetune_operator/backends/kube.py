@@ -33,7 +33,7 @@ class Kube:
         if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
             config.load_incluster_config()
         else:
-            await config.load_kube_config(persist_config=False)
+            await config.load_kube_config(os.environ.get("KUBECONFIG"), persist_config=False)
         return cls(client.ApiClient())
 
     async def aclose(self) -> None:
