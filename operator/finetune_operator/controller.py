@@ -110,7 +110,7 @@ class Controller:
                 entry.wake.clear()
                 try:
                     with _PASS_SECONDS.time():
-                        until = await _pass(backend)
+                        until = await make_pass(backend)
                     at_most, errors = backend.seconds_to_next_look, 0
                     _PASSES.labels("ok").inc()
                 except Exception as error:
@@ -129,7 +129,7 @@ def _parent_of(job: Manifest) -> str | None:
     return job["spec"].get("model", {}).get("fromJob")
 
 
-async def _pass(backend: ClusterBackend) -> datetime | None:
+async def make_pass(backend: ClusterBackend) -> datetime | None:
     """Returns when the job has to be looked at again."""
     body = await backend.read()
     if not body or body["metadata"].get("deletionTimestamp"):

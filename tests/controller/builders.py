@@ -5,25 +5,29 @@ from datetime import UTC, datetime, timedelta
 
 from finetune_api.job import FineTuneJob
 from finetune_api.messages import Outcome, Report, Resumption, RunReport
-from finetune_api.status import Output, Progress, SavedCheckpoint, Status
+from finetune_api.status import Cause, Output, Progress, SavedCheckpoint, Status
 from finetune_operator.lifecycle.decide import decide
 from finetune_operator.lifecycle.decision import Assign, Create, Delete
 from finetune_operator.lifecycle.seen import Seen, Worker
 from finetune_operator.manifests.merge import merge
 from tests.support.jobs import manifest
 
+UNREACHABLE = Cause(kind="Waiting", reason="AgentUnreachable", message="It does not answer.")
+UNSCHEDULABLE = Cause(kind="Waiting", reason="Unschedulable", message="0/2 nodes are available.")
 
-def job(**spec):
-    body = manifest(**spec)
-    body["metadata"]["uid"] = "abcdef-123"
+
+def job(name="job", labels=None, **spec):
+    body = manifest(name, **spec)
+    body["metadata"] |= {"uid": "abcdef-123", "labels": labels or {}}
     return FineTuneJob.model_validate(body)
 
 
 class World:
     """Workers are named by their slot in the attempt under way, or else in the roster."""
 
-    def __init__(self, nodes=2, **spec):
-        self.settings = merge({"workers": {"nodes": nodes}}, spec)
+    def __init__(self, nodes=2, parent=None, **spec):
+        self.parent = parent
+        self.settings = {**spec, "workers": {"nodes": nodes, **spec.get("workers", {})}}
         self.job = job(**self.settings)
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.workers, self.reports, self.events = {}, {}, []
@@ -55,16 +59,16 @@ class World:
 
     def decide(self, seconds_later=0):
         self.now += timedelta(seconds=seconds_later)
-        self.decision = decision = decide(
-            self.job, Seen(dict(self.workers), dict(self.reports), None, "ours"), self.now
-        )
+        seen = Seen(dict(self.workers), dict(self.reports), None, "ours", knows_jobs=True, parent=self.parent)
+        self.decision = decision = decide(self.job, seen, self.now)
         # Through JSON, as the API server stores it.
         self.job = self.job.model_copy(update={"status": Status.model_validate_json(decision.status.to_json())})
         self.events += decision.events
         for action in decision.actions:
             match action:
-                case Create(name):
-                    self.workers[name] = Worker(name, "pending")
+                case Create(name, _, avoid):
+                    group = self.status.lifecycle.pod_group
+                    self.workers[name] = Worker(name, "pending", created_at=self.now, avoids=avoid, pod_group=group)
                 case Assign(name, assignment):
                     self.workers[name] = replace(self.workers[name], told=(assignment.order, assignment.attempt))
                 case Delete(name):
@@ -77,16 +81,28 @@ class World:
         self.job = self.job.model_copy(update={"spec": job(**self.settings).spec, "metadata": metadata})
         self.decide()
 
-    def come_up(self):
+    def come_up(self, *slots):
+        """Those in these slots of the roster, or else all. Slot N's worker lands on node-N."""
         for name, worker in self.workers.items():
-            if worker.state == "pending":
-                self.workers[name] = replace(worker, state="running", address="worker")
+            slot = int(name.split("-")[-2])
+            if worker.state == "pending" and (slot in slots or not slots):
+                self.workers[name] = replace(
+                    worker, state="running", address="worker", node=f"node-{slot}", obstacle=None
+                )
                 self.reports[name] = Report(prepared=True, rendezvous_port=1234)
         self.decide()
 
     def change(self, slot, **fields):
         self.workers[self.names[slot]] = replace(self.workers[self.names[slot]], **fields)
         self.decide()
+
+    def change_spare(self, slot, **fields):
+        name = self.status.lifecycle.roster[slot]
+        self.workers[name] = replace(self.workers[name], **fields)
+        self.decide()
+
+    def actions(self, kind):
+        return [action for action in self.decision.actions if isinstance(action, kind)]
 
     def remove(self, slot):
         del self.workers[self.names[slot]]

@@ -108,7 +108,7 @@ def test_the_first_crash_restarts_at_once_in_the_same_pods_and_later_ones_back_o
     names = world.names
     world.end("PeerLost", "Failed")
     assert (world.status.attempt, world.names) == (2, names)
-    assert world.status.message == f"Failed on 1. Its worker is {names[1]}."
+    assert world.status.message == f"Failed on 1. Its worker is {names[1]} on node-1."
     world.end("PeerLost", "Failed")
     assert (world.status.attempt, world.decision.wake_at) == (2, world.now + timedelta(seconds=2))
     world.decide(seconds_later=2)

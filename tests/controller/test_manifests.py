@@ -3,8 +3,9 @@ import pytest
 from finetune_api.messages import Assignment, Report
 from finetune_operator.lifecycle.decision import Create
 from finetune_operator.manifests.merge import merge
+from finetune_operator.manifests.network_policy import network_policy
 from finetune_operator.manifests.platform import Platform
-from finetune_operator.manifests.pod import worker_pod
+from finetune_operator.manifests.pod import BadTemplate, worker_pod
 from finetune_operator.manifests.pod_status import final_report, worker_of
 from tests.controller.builders import job
 
@@ -40,7 +41,9 @@ def test_a_template_is_merged_by_name():
 
 def test_a_template_cannot_change_what_the_lifecycle_depends_on():
     metadata = {"name": "mine", "ownerReferences": [], "labels": {"finetune.dev/job-uid": "other", "team": "a"}}
-    changed = pod(podTemplate={"metadata": metadata, "spec": {"restartPolicy": "Always"}})
+    metadata |= {"namespace": "other", "generateName": "mine-", "annotations": {"finetune.dev/assignment": "{}"}}
+    restarting = {"name": "worker", "restartPolicy": "Always", "restartPolicyRules": []}
+    changed = pod(podTemplate={"metadata": metadata, "spec": {"restartPolicy": "Always", "containers": [restarting]}})
     assert changed["metadata"]["labels"].pop("team") == "a"
     assert changed == pod()
 
@@ -51,6 +54,71 @@ def test_a_template_cannot_change_what_the_lifecycle_depends_on():
 )
 def test_a_node_runs_a_rank_for_each_gpu_unless_told_otherwise(workers, processes):
     assert job(workers=workers).spec.workers.processes == processes
+
+
+@pytest.mark.parametrize("field", ["serviceAccountName", "serviceAccount"])
+def test_a_template_cannot_borrow_the_operators_account(field):
+    borrower = job(workers={"podTemplate": {"spec": {field: "operator"}}})
+    with pytest.raises(BadTemplate, match="the operator's service account"):
+        worker_pod(borrower, Create("job-0", WAIT), Platform(namespace="default", service_account="operator"))
+    elsewhere = Platform(namespace="system", service_account="operator")
+    assert worker_pod(borrower, Create("job-0", WAIT), elsewhere)["spec"][field] == "operator"
+
+
+@pytest.mark.parametrize("template", [{"spec": "text"}, {"spec": {"containers": {}}}, {"spec": {"containers": [{}]}}])
+def test_a_template_of_the_wrong_form_is_explained(template):
+    with pytest.raises(BadTemplate, match="a list of named containers"):
+        pod(podTemplate=template)
+
+
+def test_the_platforms_defaults_apply_and_the_jobs_own_settings_win():
+    env = [{"name": name, "value": "default"} for name in "AB"]
+    worker = {"name": "worker", "resources": {"limits": {"cpu": 1, "memory": "1Gi"}}, "envFrom": [{"prefix": "X"}]}
+    template = {"spec": {"nodeSelector": {"pool": "spot", "zone": "a"}, "containers": [worker]}}
+    own = {
+        "env": [{"name": "B", "value": "own"}],
+        "resources": {"limits": {"cpu": 2}},
+        "podTemplate": {"spec": {"nodeSelector": {"zone": "b"}}},
+    }
+    platform = Platform(worker_defaults={"env": env, "podTemplate": template})
+    spec = worker_pod(job(workers=own), Create("job-0", WAIT), platform)["spec"]
+    (container,) = spec["containers"]
+    assert [by_name(container["env"])[name]["value"] for name in "AB"] == ["default", "own"]
+    assert (container["resources"]["limits"], container["envFrom"]) == ({"cpu": 2, "memory": "1Gi"}, [{"prefix": "X"}])
+    assert spec["nodeSelector"] == {"pool": "spot", "zone": "b"}
+
+
+def test_a_users_text_is_in_no_command_and_no_variable():
+    text = "$(HOME) `id`; ${HOME}"
+    order = Create("job-0", WAIT.model_copy(update={"spec": {"model": {"path": text}}}))
+    built = worker_pod(job(model={"path": text}), order, Platform())
+    assert text in built["metadata"]["annotations"]["finetune.dev/assignment"]
+    assert text not in str(built["spec"])
+
+
+def test_an_avoided_node_is_added_to_each_of_the_users_own_alternatives():
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    terms = [{"matchExpressions": [{"key": pool, "operator": "Exists"}]} for pool in "ab"]
+    template = {"spec": {"affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}}}
+    built = worker_pod(job(workers={"podTemplate": template}), Create("job-0", WAIT, ("bad",)), Platform())
+    other = [{"key": "metadata.name", "operator": "NotIn", "values": ["bad"]}]
+    assert built["spec"]["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"] == [
+        {**term, "matchFields": other} for term in terms
+    ]
+
+
+def test_a_jobs_policy_admits_its_peers_and_the_operator_and_limits_egress_only_if_asked():
+    peers = {"podSelector": {"matchLabels": {"finetune.dev/job-uid": "abcdef-123"}}}
+    rules = {"operatorLabels": {"app": "operator"}}
+    operator = {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "system"}},
+        "podSelector": {"matchLabels": {"app": "operator"}},
+    }
+    ingress = [{"from": [peers]}, {"from": [operator], "ports": [{"protocol": "TCP", "port": 8471}]}]
+    spec = network_policy(job(), Platform(namespace="system", network_policy=rules))["spec"]
+    assert spec == {**peers, "policyTypes": ["Ingress"], "ingress": ingress}
+    spec = network_policy(job(), Platform(network_policy={"egress": []}))["spec"]
+    assert (spec["policyTypes"], spec["egress"]) == (["Ingress", "Egress"], [{"to": [peers]}])
 
 
 def observed(state, **status):
@@ -71,6 +139,8 @@ def test_what_the_kubelet_says_is_passed_on():
     killed = observed({"terminated": {"exitCode": 137, "reason": "OOMKilled", "message": "a log line"}})
     assert "memory limit" in worker_of(killed).exit_description
     assert final_report(killed) is None
+    crashed = observed({"terminated": {"exitCode": 1, "reason": "Error", "message": "a secret"}})
+    assert worker_of(crashed).exit_description == "exited with code 1. Its log says why"
 
 
 def test_an_eviction_for_the_pods_own_use_is_a_failure_and_one_for_the_nodes_sake_a_preemption():

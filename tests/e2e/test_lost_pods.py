@@ -1,25 +1,15 @@
 """Pods and nodes are taken from jobs on real kubelets, with and without warning."""
 
-import json
 import signal
 
 import pytest
 
 from tests.e2e.paced import PACE, TRAINING, assert_undisturbed, start
 from tests.support.cluster.pods import restricted_pod
-from tests.support.cluster_job import JOB_LABEL, ONE_TO_A_NODE, counters
+from tests.support.cluster_job import JOB_LABEL, ONE_TO_A_NODE, SLOT, counters, offer_one_slot_on_each_node
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.real_nodes, pytest.mark.timeout(900)]
-
-# Stands for a GPU.
-SLOT = "example.com/slot"
-
-
-def offer_one_slot_on_each_node(cluster):
-    for node in cluster.nodes:
-        patch = json.dumps({"status": {"capacity": {SLOT: "1"}, "allocatable": {SLOT: "1"}}})
-        cluster.kubectl("patch", "node", node, "--subresource=status", "--type=merge", "--patch", patch)
 
 
 def evict(job, *pods):

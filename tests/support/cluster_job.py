@@ -27,6 +27,14 @@ ONE_TO_A_NODE = {
         }
     }
 }
+# Stands for a GPU.
+SLOT = "example.com/slot"
+
+
+def offer_one_slot_on_each_node(cluster):
+    for node in cluster.nodes:
+        patch = json.dumps({"status": {"capacity": {SLOT: "1"}, "allocatable": {SLOT: "1"}}})
+        cluster.kubectl("patch", "node", node, "--subresource=status", "--type=merge", "--patch", patch)
 
 
 def counters(status):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tests.support.cluster import checkout
 from tests.support.cluster.claim import Claim
 from tests.support.cluster.client import Cluster
+from tests.support.waiting import wait_for
 
 if TYPE_CHECKING:
     from tests.support.cluster.jail.handle import Jail
@@ -54,6 +55,10 @@ class RealCluster(Cluster):
         pods = self.get("pods", namespace=self.operator_namespace)["items"]
         return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
 
+    @property
+    def leading_operator(self) -> str:
+        return self.get("lease", OPERATOR_RELEASE, self.operator_namespace)["spec"]["holderIdentity"]
+
     def wait_for_operator(self) -> None:
         self.kubectl("rollout", "status", "deployment", "--timeout=180s", namespace=self.operator_namespace)
 
@@ -63,6 +68,7 @@ class RealCluster(Cluster):
         on_the_node = f"--field-selector=spec.nodeName={node}"
         self.kubectl("delete", "pods", on_the_node, namespace=self.operator_namespace)
         self.wait_for_operator()
+        wait_for(lambda: self.leading_operator in {pod["metadata"]["name"] for pod in self.operator_pods}, "a leader")
         self.kubectl("uncordon", node)
 
     def claim(self, namespace: str, storage_class: str | None = None) -> Claim:

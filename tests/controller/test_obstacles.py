@@ -1,0 +1,109 @@
+"""What keeps a job from running is named within seconds, causes no churn, and clears when it is cured."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.controller.tenant import claim
+from tests.support.jobs import ROOT, install_crd
+from tests.support.operator_process import running_operator
+
+pytestmark = pytest.mark.control_plane
+
+SOON = 20
+
+
+@pytest.fixture(scope="module", autouse=True)
+def operator(control_plane):
+    install_crd(control_plane)
+    with running_operator(control_plane.kubeconfig) as operator:
+        yield operator.wait_until_it_leads()
+
+
+def test_a_quota(tenant):
+    tenant.kubectl("create", "quota", "few", "--hard=pods=1")
+    tenant.kubectl("wait", "quota/few", "--for=jsonpath={.status.hard.pods}=1", "--timeout=60s")
+    tenant.submit(workers={"nodes": 2, "podTemplate": {"spec": {"schedulerName": "nobody"}}})
+    assert "exceeded quota: few" in tenant.status_when("QuotaExceeded", timeout=SOON)["message"]
+    ((name, pod),) = tenant.get("pods").items()
+    tenant.kubectl("delete", "quota", "few")
+    tenant.status_when("WaitingForWorkers", timeout=SOON)
+    assert tenant.pods_when(2)[name]["metadata"]["uid"] == pod["metadata"]["uid"]
+
+
+def test_a_claim_that_is_missing_or_cannot_be_shared(tenant):
+    tenant.submit(storage={"claimName": "later"}, workers={"nodes": 2})
+    assert "claimName later: there is no such" in tenant.status_when("ClaimMissing", timeout=SOON)["message"]
+    tenant.apply(claim("later", "ReadWriteOnce"))
+    assert "later is ReadWriteOnce, but 2 nodes" in tenant.status_when("ClaimNotShared", timeout=SOON)["message"]
+    tenant.pods_when(0)
+    tenant.kubectl("delete", "pvc", "later")
+    tenant.apply(claim("later"))
+    assert tenant.status_when("Unschedulable", timeout=SOON)["failures"] == 0
+
+
+def test_a_pod_that_admission_refuses(tenant):
+    tenant.submit(workers={"podTemplate": {"spec": {"serviceAccountName": "trainer"}}})
+    tenant.submit("root", workers={"podTemplate": {"spec": {"securityContext": {"runAsUser": 0}}}})
+    assert '"trainer" not found' in tenant.status_when("PodRefused", timeout=SOON)["message"]
+    assert "violates PodSecurity" in tenant.status_when("PodRefused", "root", timeout=SOON)["message"]
+    tenant.kubectl("create", "serviceaccount", "trainer")
+    assert tenant.status_when("Unschedulable", timeout=SOON)["failures"] == 0
+
+
+@pytest.mark.matrix
+def test_a_webhook_that_hangs_is_named_and_slows_no_other_job(make_tenant, control_plane):
+    stuck, other = make_tenant(), make_tenant()
+    # It accepts connections and never answers.
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        webhook = {
+            "name": "silent.example.com",
+            "clientConfig": {"url": f"https://127.0.0.1:{silent.getsockname()[1]}"},
+            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}],
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": stuck.namespace}},
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "None",
+            "timeoutSeconds": 10,
+        }
+        kind = "ValidatingWebhookConfiguration"
+        control_plane.apply(
+            {
+                "apiVersion": "admissionregistration.k8s.io/v1",
+                "kind": kind,
+                "metadata": {"name": "silent"},
+                "webhooks": [webhook],
+            }
+        )
+        stuck.submit(workers={"nodes": 200})
+        other.submit(workers={"nodes": 4})
+        other.pods_when(4)
+        assert stuck.get("ftj", "job")["status"]["reason"] == "WaitingForWorkers"
+        assert "silent.example.com" in stuck.status_when("PodRefused")["message"]
+        stuck.submit(workers={"nodes": 2})
+        control_plane.kubectl("delete", kind, "silent")
+    stuck.status_when("Unschedulable")
+
+
+@pytest.mark.matrix
+def test_an_agent_that_cannot_be_reached(tenant):
+    address = "127.0.84.3"
+    tenant.submit(workers={"podTemplate": {"spec": {"schedulerName": "nobody"}}})
+    (pod,) = tenant.pods_when(1)
+    container = {
+        "name": "worker",
+        "image": "a",
+        "imageID": "",
+        "ready": True,
+        "restartCount": 0,
+        "state": {"running": {}},
+    }
+    tenant.set_pod_status(pod, phase="Running", podIP=address, containerStatuses=[container])
+    assert f"does not answer at http://{address}" in tenant.status_when("AgentUnreachable", timeout=SOON)["message"]
+    with subprocess.Popen([sys.executable, "-m", "benchmarks.scale_agents", address], cwd=ROOT) as agent:
+        try:
+            status = tenant.status_when("Training", timeout=SOON)
+        finally:
+            agent.kill()
+    assert (list(tenant.get("pods")), status["attempt"], status["preemptions"]) == ([pod], 1, 0)

@@ -1,0 +1,67 @@
+"""What leaves a pod in its reports, and what the operator makes of an agent that misbehaves."""
+
+import asyncio
+import json
+from contextlib import aclosing
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+
+from finetune_api.messages import Outcome, RunReport
+from finetune_operator.backends import agents
+from finetune_operator.backends.agents import AgentClient, Agents
+from finetune_worker.agent.board import Board
+from finetune_worker.agent.redaction import Redactor
+
+
+def test_the_pods_secrets_are_taken_out_of_its_reports():
+    environment = {"HF_TOKEN": "hf_abc\n", "FROM_A_SECRET": "correct horse battery", "FINETUNE_STORAGE": "/storage/abc"}
+    text = r"Bad header b'Bearer hf_abc\n' and correct horse battery at https://me:pw@host/ in /storage/abc."
+    board = Board(Redactor(environment))
+    outcome = Outcome(kind="Failed", message=text)
+    board.post(outcome=outcome, run=RunReport(waiting=outcome.model_copy()))
+    published = json.loads(board.published())
+    expected = r"Bad header b'Bearer $HF_TOKEN\n' and $FROM_A_SECRET at https://host/ in /storage/abc."
+    assert published["outcome"]["message"] == published["run"]["waiting"]["message"] == expected
+
+
+async def listen_to(answer, until):
+    async def serve(_):
+        return web.Response(text=answer())
+
+    woken = asyncio.Event()
+    async with RawTestServer(serve, host="127.0.0.1") as server, aclosing(AgentClient(10)) as client:
+        heard = Agents(client, woken.set)
+        heard.follow({"worker": ("127.0.0.1", server.port)})
+        async with asyncio.timeout(30):
+            while not until(heard):
+                await woken.wait()
+                woken.clear()
+        reports, unreachable = heard.reports, dict(heard.unreachable)
+        heard.follow({})
+        return reports, unreachable
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "<html>",
+        json.dumps({"padding": "x" * 2**16}),
+        json.dumps({"run": {"warning": "x" * 10**4}}),
+        json.dumps({"run": {"progress": {"step": 2**70, "totalSteps": 1}}}),
+        json.dumps({"run": {"progress": {"step": 1, "totalSteps": 1, "loss": float("nan")}}}),
+        json.dumps({"outcome": {"kind": "Failed", "reason": "not one word"}}),
+        json.dumps({"rendezvousPort": -1}),
+    ],
+    ids=["html", "too large", "long text", "huge count", "nan", "reason", "port"],
+)
+def test_a_report_that_is_unfit_for_a_status_is_named_and_not_used(monkeypatch, answer):
+    monkeypatch.setattr(agents, "_PATIENCE_SECONDS", 0.2)
+    reports, unreachable = asyncio.run(listen_to(lambda: answer, until=lambda heard: heard.unreachable))
+    assert (reports, "not with a valid report" in unreachable["worker"].message) == ({}, True)
+
+
+def test_a_report_of_a_later_release_is_understood():
+    reports, _ = asyncio.run(listen_to(lambda: '{"prepared": true, "added": 1}', until=lambda heard: heard.reports))
+    assert reports["worker"].prepared

@@ -1,0 +1,148 @@
+"""Two replicas that both believe that they lead, with stale caches, lost events, and a crash in any call."""
+
+import asyncio
+from datetime import timedelta
+from types import SimpleNamespace
+from unittest import mock
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+
+from finetune_operator.backends.cache import Cache
+from finetune_operator.backends.cluster import Cluster, ClusterBackend
+from finetune_operator.backends.cluster_writes import Outdated
+from finetune_operator.backends.diagnosis import Claims
+from finetune_operator.backends.kube import ApiError
+from finetune_operator.controller import make_pass
+from finetune_operator.manifests.platform import Platform
+from tests.controller.simulation import Crash, FakeAgents, FakeApi, Nodes
+
+REPLICAS, PODS = st.integers(0, 1), st.integers(0, 7)
+
+
+class Replica:
+    def __init__(self, api):
+        self.api, self.cache, self.agents = api, Cache(), FakeAgents()
+        cluster = Cluster(api, Claims(api), Platform(), "image", timedelta(minutes=5))
+        self.backend = ClusterBackend(cluster, self.cache, self.agents, "team", "job")
+        # Its list of jobs has come, and its list of pods has not.
+        self.cache.offer_job(api.store(api.job))
+        self.watched = len(api.history)
+
+    def watch(self, count, loses=False):
+        events = self.api.history[self.watched :][:count]
+        self.watched += len(events)
+        for body, deleted in [] if loses else events:
+            (self.cache.offer_pod if body["kind"] == "Pod" else self.cache.offer_job)(body, deleted)
+
+
+class Lifecycle(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.loop = asyncio.new_event_loop()
+        self.clock = mock.patch("finetune_operator.reconcile.datetime", SimpleNamespace(now=lambda _: self.api.now))
+        self.clock.start()
+        self.places, self.api = {}, None
+
+    @initialize(nodes=st.integers(1, 3), elastic=st.booleans(), rounds=st.sampled_from([0, 4]))
+    def create(self, nodes, elastic, rounds):
+        workers = {"nodes": nodes, "minNodes": 1 if elastic else None}
+        self.api = FakeApi(self.check, workers=workers, failurePolicy={"maxFailures": 1000})
+        self.nodes, self.replicas = Nodes(self.api), [Replica(self.api), Replica(self.api)]
+        for _ in range(rounds):
+            self.all_goes_well(0)
+
+    def check(self, kind, value):
+        """At each write, so that no state between two of them goes unchecked."""
+        status = self.api.job.get("status", {"phase": "Pending", "attempt": 0})
+        is_finished = status["phase"] == "Succeeded"
+        if kind == "status":
+            assert value["phase"] == "Succeeded" or not is_finished
+            assert value["attempt"] - status["attempt"] in ((0,) if is_finished else (0, 1))
+            assert value["preemptions"] <= value["attempt"]
+        elif kind == "create":
+            assert not is_finished
+            pods = self.api.pods.items()
+            active = [
+                n
+                for n, pod in pods
+                if "deletionTimestamp" not in pod["metadata"] and "terminated" not in str(pod.get("status"))
+            ]
+            assert len(active) < self.api.job["spec"]["workers"]["nodes"], f"{value} is one too many beside {active}"
+        elif (assignment := value[1])["order"] == "run":
+            assert not is_finished
+            assert assignment["attempt"] == status["attempt"]
+            place = assignment["attempt"], assignment["nodeRank"]
+            assert self.places.setdefault(place, (value[0], assignment["leader"])) == (value[0], assignment["leader"])
+
+    @rule(replica=REPLICAS, fuse=st.none() | st.integers(0, 8))
+    def make_a_pass(self, replica, fuse):
+        self.api.fuse, backend = fuse, self.replicas[replica].backend
+        try:
+            self.loop.run_until_complete(make_pass(backend))
+        except Crash:
+            self.replicas[replica] = Replica(self.api)
+        except (ApiError, Outdated):
+            backend.distrust_cache()
+
+    @rule(replica=REPLICAS, count=st.integers(1, 6), loses=st.booleans())
+    def events_come_late_or_never(self, replica, count, loses):
+        self.replicas[replica].watch(count, loses)
+
+    @rule(replica=REPLICAS)
+    def agents_are_heard(self, replica):
+        self.replicas[replica].agents.hear(self.nodes)
+
+    @rule(replica=REPLICAS, fuse=st.none() | st.integers(0, 8))
+    def all_goes_well(self, replica, fuse=None):
+        for name in list(self.api.pods):
+            self.nodes.work(name)
+        self.replicas[replica].watch(None)
+        self.agents_are_heard(replica)
+        self.make_a_pass(replica, fuse)
+
+    @rule(pod=PODS, mishap=st.sampled_from(["work", "evict", "vanish", "lose", "crash", "exit"]))
+    def something_happens_to_a_pod(self, pod, mishap):
+        if names := list(self.api.pods):
+            ways = {
+                "evict": self.api.delete,
+                "crash": lambda name: self.nodes.end(name, "Failed"),
+                "exit": lambda name: self.nodes.exit(name, 1),
+            }
+            (ways.get(mishap) or getattr(self.nodes, mishap))(names[pod % len(names)])
+
+    @rule(
+        edit=st.sampled_from([{"suspend": True}, {"suspend": False}, *({"workers": {"nodes": n}} for n in (1, 2, 3))])
+    )
+    def the_spec_is_edited(self, edit):
+        self.api.edit(**edit)
+
+    @rule(seconds=st.sampled_from([1, 20, 400]))
+    def time_passes(self, seconds):
+        self.api.now += timedelta(seconds=seconds)
+
+    @rule(luck=st.integers(0, 3))
+    def training_may_end(self, luck):
+        for name in self.api.pods if luck == 3 else ():
+            self.nodes.end(name, "Succeeded")
+
+    def teardown(self):
+        """Whatever has happened, the job gets to its end and frees its nodes."""
+        try:
+            if self.api:
+                self.api.edit(suspend=False)
+                for _ in range(12):
+                    self.time_passes(100)
+                    self.replicas[0].backend.distrust_cache()
+                    self.all_goes_well(0)
+                    self.training_may_end(3)
+                assert self.api.job["status"]["phase"] == "Succeeded"
+                assert self.nodes.agents.keys() <= self.nodes.cut_off
+        finally:
+            self.clock.stop()
+            self.loop.close()
+
+
+TestLifecycle = Lifecycle.TestCase
+TestLifecycle.settings = settings(max_examples=150, stateful_step_count=60, suppress_health_check=list(HealthCheck))
