@@ -16,7 +16,7 @@ from finetune_operator import handlers, monitoring
 from finetune_operator.backends.agents import AgentClient
 from finetune_operator.backends.kube import Kube
 from finetune_operator.controller import Controller
-from finetune_operator.election import stand_for_election
+from finetune_operator.election import Lease, stand_for_election
 from finetune_operator.settings import Settings
 
 _PROGRESS_SECONDS = 10
@@ -34,7 +34,7 @@ async def _operate(settings: Settings) -> None:
         async with asyncio.TaskGroup() as tasks:
             leading = tasks.create_task(
                 stand_for_election(
-                    kube, settings.namespace or "default", settings.lease, settings.identity, controller.lead
+                    Lease(kube, settings.namespace or "default", settings.lease, settings.identity), controller.lead
                 )
                 if settings.lease
                 else controller.lead()

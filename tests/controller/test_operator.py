@@ -91,6 +91,22 @@ def test_a_job_is_deleted_when_its_time_to_live_has_passed(control_plane, tenant
         tenant.pods_when(0)
 
 
+def test_one_of_two_replicas_leads_and_hands_over_when_it_is_stopped(control_plane, tenant):
+    settings = {"lease": "lead", "namespace": tenant.namespace}
+    with running_operator(control_plane.kubeconfig, **settings) as first:
+        first.wait_until_it_leads()
+        with running_operator(control_plane.kubeconfig, **settings) as second:
+            asked = {"name": "finetune_operator_api_requests_total", "method": "GET", "code": "200"}
+            wait_for(lambda: second.is_up and second.samples(**asked), "the second replica to read the lease")
+            assert (second.leads, second.writes) == (False, 0)
+            first.process.terminate()
+            assert first.process.wait(timeout=30) == 0
+            assert tenant.get("lease", "lead")["spec"].get("holderIdentity") != f"operator-{first.port}"
+            tenant.submit()
+            tenant.pods_when(1)
+            assert second.leads
+
+
 @pytest.mark.matrix
 def test_late_and_lost_watch_events_never_give_a_surplus_pod(control_plane, tenant, tmp_path):
     kubeconfig = tmp_path / "kubeconfig"

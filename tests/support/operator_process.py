@@ -24,12 +24,16 @@ class Operator:
         return [sample for sample in samples if sample.name == name and labels.items() <= sample.labels.items()]
 
     @property
-    def leads(self):
+    def is_up(self):
         try:
-            return self.samples("finetune_operator_leader")[0].value == 1
+            return bool(self.samples("finetune_operator_leader"))
         except OSError:
             assert self.process.poll() is None, "the operator has exited"
             return False
+
+    @property
+    def leads(self):
+        return self.is_up and self.samples("finetune_operator_leader")[0].value == 1
 
     @property
     def writes(self):
