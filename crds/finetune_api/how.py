@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from finetune_api.base import WHOLE, Count, Location, Positive, Rule, Section
+from finetune_api.base import WHOLE, Count, Location, Name, Positive, Rule, Section
 
 
 class Fsdp(Section):
@@ -147,9 +147,43 @@ class Checkpoint(Section):
     """How many of the newest checkpoints to keep."""
 
 
+class Evaluation(Section):
+    every_steps: Positive | None = None
+    """Also evaluate after each step whose number is a multiple of this. The last step is always evaluated."""
+    keep_best: bool = True
+    """Save each evaluated step, and keep the checkpoint with the lowest evaluation loss beside the newest."""
+
+
+class TensorBoard(Section):
+    pass
+
+
+class Mlflow(Section):
+    uri: Location | None = None
+    """The tracking server. Absent: MLFLOW_TRACKING_URI. Credentials come from the MLFLOW_* variables."""
+    experiment: Name | None = None
+    """The experiment, which is created if need be. Absent: the job's name."""
+
+
+class Wandb(Section):
+    project: Name | None = None
+    """The project. Absent: WANDB_PROJECT, else finetune. The key comes from WANDB_API_KEY."""
+
+
+class Tracking(Section):
+    tensorboard: TensorBoard | None = None
+    """Writes event files into tensorboard/ in the run folder."""
+    mlflow: Mlflow | None = None
+    """Logs to one MLflow run over all attempts."""
+    wandb: Wandb | None = None
+    """Logs to one Weights & Biases run over all attempts."""
+
+
 class Export(Section):
     merge: bool = False
     """With LoRA, also write merged/: the whole model with the adapter folded in."""
+    snapshot_every_steps: Positive | None = None
+    """Write a loadable model into snapshots/ after each step whose number is a multiple of this."""
 
 
 class FailurePolicy(Section):

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from finetune_api.base import Count, Positive, Rule, Section
-from finetune_api.how import Checkpoint, Export, FailurePolicy, Strategy, Workers
+from finetune_api.how import Checkpoint, Evaluation, Export, FailurePolicy, Strategy, Tracking, Workers
 from finetune_api.what import Data, Lora, Model, Storage, Training
 
 WHAT = ("model", "data", "method", "lora", "training", "storage")
@@ -34,8 +34,12 @@ class Spec(Section):
     """The pods."""
     checkpoint: Checkpoint = Checkpoint()
     """When to save, and what to keep."""
+    evaluation: Evaluation = Evaluation()
+    """When to evaluate, if there is data for it."""
     output: Export = Export()
-    """What to write at the end."""
+    """Which models to write."""
+    tracking: Tracking = Tracking()
+    """Where else to send the metrics. A tracker's trouble never fails or stalls the job."""
     failure_policy: FailurePolicy = FailurePolicy()
     """How much trouble to put up with."""
     suspend: bool = False
@@ -60,13 +64,38 @@ class Spec(Section):
                 or self.strategy.parallelism.divides(self.workers.nodes * self.workers.processes)
             ),
         ),
+        Rule(
+            "set lora or model.adapter, not both: an adapter brings its own settings",
+            "!has(self.lora) || !has(self.model.adapter)",
+            lambda self: not (self.lora and self.model.adapter),
+        ),
+        Rule(
+            "model.quantization nf4 needs lora or model.adapter, since quantized weights cannot train",
+            "self.model.quantization == 'none' || has(self.lora) || has(self.model.adapter)",
+            lambda self: self.model.quantization == "none" or self.trains_adapter,
+        ),
+        Rule(
+            "model.quantization nf4 needs strategy.type auto, ddp or fsdp",
+            "self.model.quantization == 'none' || self.strategy.type in ['auto', 'ddp', 'fsdp']",
+            lambda self: self.model.quantization == "none" or self.strategy.type in ("auto", "ddp", "fsdp"),
+        ),
+        Rule(
+            "evaluation.everySteps needs data.eval or data.evalFraction",
+            "!has(self.evaluation.everySteps) || has(self.data.evalFraction) || "
+            "(has(self.data.eval) && size(self.data.eval) > 0)",
+            lambda self: not self.evaluation.every_steps or self.data.eval or self.data.eval_fraction,
+        ),
     )
+
+    @property
+    def trains_adapter(self) -> bool:
+        return bool(self.lora or self.model.adapter)
 
     @property
     def learning_rate(self) -> float:
         if self.training.learning_rate is not None:
             return self.training.learning_rate
-        return DEFAULT_LEARNING_RATES[self.method] * (ADAPTER_RATE_FACTOR if self.lora else 1)
+        return DEFAULT_LEARNING_RATES[self.method] * (ADAPTER_RATE_FACTOR if self.trains_adapter else 1)
 
     @property
     def what_digest(self) -> str:

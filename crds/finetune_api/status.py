@@ -30,6 +30,8 @@ class DataCounts(Document):
     """Rows that were left out as invalid or too long."""
     truncated: int = 0
     """Rows that were cut to maxLength."""
+    eval_rows: int | None = None
+    """Rows that are evaluated on. Those skipped or cut are counted with the others."""
 
 
 class Progress(Document):

@@ -1,15 +1,37 @@
 """The half of the spec that says what to train. It is fixed once the first step has finished."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from finetune_api.base import MAX_NAME_LENGTH, NAME_PATTERN, WHOLE, Count, Location, Name, Positive, Rule, Section
 
-COLUMNS = ("messages", "tools", "prompt", "completion")
+COLUMNS = (
+    *("messages", "conversations", "tools", "system"),
+    *("instruction", "input", "output", "history"),
+    *("prompt", "completion", "text"),
+)
+HUB_DATA = "hf://datasets/"
 ALL_LINEAR = "all-linear"
 _S3_URI = "^s3://[-.A-Za-z0-9_]+(/[^/]+)*/?$"
+
+
+class Adapter(Section):
+    name: Name | None = None
+    """A Hugging Face Hub id."""
+    revision: Name = "main"
+    """The branch, tag or commit of `name`. It is resolved to a commit once, and that commit is kept."""
+    path: Location | None = None
+    """A folder as PEFT saves it: an s3:// URI, or relative to the storage root."""
+
+    rules = (
+        Rule(
+            "set exactly one of name and path",
+            "has(self.name) != has(self.path)",
+            lambda self: (self.name is None) != (self.path is None),
+        ),
+    )
 
 
 class Model(Section):
@@ -22,6 +44,16 @@ class Model(Section):
     from_job: Annotated[str, Field(max_length=MAX_NAME_LENGTH, pattern=NAME_PATTERN)] | None = None
     """Another job in this namespace. This one waits for it, and then starts from its merged model, or from its model
     if it had no LoRA."""
+    adapter: Adapter | None = None
+    """A LoRA adapter of this model to go on training, with its own settings. Not together with `lora`."""
+    chat_template: Annotated[str, Field(min_length=1, max_length=2**17)] | None = None
+    """Jinja text to use instead of the tokenizer's chat template. The exported tokenizer has it too."""
+    chat_template_args: dict[str, Any] = {}
+    """Variables for the chat template, such as enable_thinking."""
+    quantization: Literal["none", "nf4"] = "none"
+    """`nf4` holds the frozen projections in four bits. It needs `lora` or `adapter`."""
+    trust_remote_code: bool = False
+    """Whether to run Python code that comes with the model."""
 
     rules = (
         Rule(
@@ -34,13 +66,26 @@ class Model(Section):
 
 class Source(Section):
     path: Location
-    """A JSON Lines file in UTF-8: an s3:// URI, or relative to the storage root."""
-    format: Literal["auto", "messages", "prompt-completion"] = "auto"
+    """A file, a folder or a glob, as an s3:// URI or relative to the storage root; or hf://datasets/<id>."""
+    subset: Name | None = None
+    """The configuration of a Hub data set. Absent: its default."""
+    split: Name | None = None
+    """The split of a Hub data set. Absent: train."""
+    revision: Name | None = None
+    """The branch, tag or commit of a Hub data set. Absent: main."""
+    format: Literal["auto", "messages", "sharegpt", "prompt-completion", "alpaca", "text"] = "auto"
     """The rows' format. `auto` goes by each row's columns."""
     columns: dict[str, Name] = Field({}, max_length=16)
     """Our column names mapped to the file's, such as {prompt: question, completion: answer}."""
+    repeat: float = Field(1, gt=0, le=1000)
+    """How often each row is seen in an epoch. 0.25 is a fixed quarter of the rows."""
 
     rules = (
+        Rule(
+            f"subset, split and revision are for a path that starts with {HUB_DATA}",
+            f"self.path.startsWith('{HUB_DATA}') || !(has(self.subset) || has(self.split) || has(self.revision))",
+            lambda self: self.path.startswith(HUB_DATA) or not (self.subset or self.split or self.revision),
+        ),
         Rule(
             f"the keys of columns are our names ({', '.join(COLUMNS)}), and the values are the file's",
             f"self.columns.all(name, name in {list(COLUMNS)})",
@@ -52,14 +97,29 @@ class Source(Section):
 class Data(Section):
     train: list[Source] = Field(min_length=1, max_length=256)
     """The sources of the training rows. They form one data set, in this order."""
+    eval: list[Source] = Field([], max_length=256)
+    """The sources of the rows that the model is evaluated on."""
+    eval_fraction: float | None = Field(None, gt=0, lt=1)
+    """The share of the training rows to hold out for evaluation instead."""
     max_length: Annotated[int, Field(ge=2, le=2**31 - 1), WHOLE] | None = None
     """The most tokens in a sequence. Absent: the model's context length."""
     overlong: Literal["fail", "skip", "truncate"] = "fail"
-    """What to do with a row that is longer than maxLength. `truncate` keeps its start."""
+    """What to do with a row that is longer than maxLength. `truncate` keeps its start. A long `text` row is cut into
+    pieces instead."""
     invalid_rows: Literal["fail", "skip"] = "fail"
     """What to do with a row that cannot be read, or has nothing to learn from."""
+    supervise: Literal["all", "last"] = "all"
+    """Which assistant turns of a conversation are learnt."""
     shuffle: bool = True
     """Whether each epoch has an order of its own, drawn from the seed. Otherwise rows come in file order."""
+
+    rules = (
+        Rule(
+            "set eval or evalFraction, not both",
+            "!has(self.evalFraction) || !has(self.eval) || size(self.eval) == 0",
+            lambda self: not (self.eval and self.eval_fraction),
+        ),
+    )
 
 
 class Lora(Section):
@@ -72,6 +132,8 @@ class Lora(Section):
     targets: list[Name] = Field([ALL_LINEAR], min_length=1, max_length=1024)
     """Names of the layers to adapt, such as q_proj. `all-linear` is every attention and feed-forward projection,
     experts included, and neither a router nor the output head."""
+    also_train: list[Name] = Field([], max_length=1024)
+    """Names of layers to train whole beside the adapter, such as embed_tokens, lm_head or norm."""
 
 
 class Adam(Section):
@@ -91,7 +153,7 @@ class Training(Section):
     batch_size: Annotated[int, Field(ge=1, le=2**20), WHOLE] = 32
     """Rows in one optimizer step, over all ranks."""
     learning_rate: float | None = Field(None, ge=0)
-    """The peak learning rate. Absent: 2e-5, or 2e-4 with LoRA."""
+    """The peak learning rate. Absent: 2e-5, or 2e-4 with an adapter."""
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
     """How the learning rate falls after the warm-up."""
     warmup_steps: Count = 0

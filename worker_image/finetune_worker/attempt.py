@@ -94,7 +94,7 @@ class Attempt:
 
     def _blueprint(self, run: OpenRun) -> Blueprint:
         spec, inputs = self.launch.spec, Inputs.of(self.launch, self.store.patience)
-        return Blueprint(spec, locate(spec.model, inputs, run.identity.model_commit))
+        return Blueprint(spec, locate(spec.model, inputs, run.identity.pins_for(spec)))
 
     def _build(self, run: OpenRun) -> Strategy:
         spec, group = self.launch.spec, self.group

@@ -18,7 +18,7 @@ def run_folder(launch: Launch, on_wait: Callable[[Outcome | None], None] | None 
     hang_seconds = launch.spec.failure_policy.hang_timeout_seconds
     patience = Patience(hang_seconds / 2, on_wait) if on_wait else None
     place = _folder_of(launch.assignment.job_name, launch)
-    return _store_at(place, launch.site.cache, patience, timeout=min(30, hang_seconds / 4))
+    return store_at(place, launch.site.cache, patience, timeout=min(30, hang_seconds / 4))
 
 
 def _folder_of(job: str, launch: Launch) -> str:
@@ -29,7 +29,7 @@ def _folder_of(job: str, launch: Launch) -> str:
     return str(launch.site.storage / job)
 
 
-def _store_at(place: str, cache: Path, patience: Patience | None, timeout: float = 30) -> Store:
+def store_at(place: str, cache: Path, patience: Patience | None = None, timeout: float = 30) -> Store:
     if place.startswith(SCHEME):
         return BucketStore(place, cache, patience, timeout)
     return FolderStore(Path(place), patience)
@@ -59,7 +59,7 @@ class Inputs:
 
     def parent_folder(self) -> Store:
         assert self.parent, "the job has no model.fromJob"
-        return _store_at(self.parent, self.cache, self.patience)
+        return store_at(self.parent, self.cache, self.patience)
 
     def resolve(self, path: str) -> str:
         if path.startswith(SCHEME):

@@ -88,7 +88,7 @@ def prepare(launch: Launch, connection: Connection, listener: None) -> NoReturn:
     # The attempt will meet the same problem, and report it.
     with suppress(JobError):
         recorded = identity.read(places.run_folder(launch))
-        locate(launch.spec.model, places.Inputs.of(launch), recorded.commit_for(launch.spec) if recorded else None)
+        locate(launch.spec.model, places.Inputs.of(launch), recorded.pins_for(launch.spec) if recorded else None)
     link.leave(Outcome(kind="Succeeded"))
 
 

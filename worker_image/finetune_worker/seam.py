@@ -17,6 +17,8 @@ from finetune_worker.model.blueprint import Blueprint
 
 # Takes the fp32 log-probability of each of a micro-batch's targets, and gives its share of the step's loss.
 LossFunction = Callable[[Tensor, MicroBatch], Tensor]
+# Takes each target's fp32 log-probability and whether it is the likeliest token. Gives a vector of sums.
+Measure = Callable[[Tensor, Tensor, MicroBatch], Tensor]
 
 
 class Method(ABC):
@@ -65,6 +67,14 @@ class Strategy(ABC):
 
         Every rank gets the same number of batches. The detached scalars returned add up to the loss over all ranks.
         """
+
+    def measure(self, batches: Sequence[MicroBatch], measure: Measure) -> Tensor:
+        """Runs forward passes with no dropout and no gradient, between steps. Later steps do not notice.
+
+        Every rank gets the same number of batches. The vectors returned add up to `measure`'s over all data ranks.
+        A rank that has called `measure` for none of them may return a scalar zero.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def update(self, learning_rate: float, loss_scale: float) -> float:

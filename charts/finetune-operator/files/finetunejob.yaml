@@ -83,6 +83,50 @@ spec:
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
                     description: Another job in this namespace. This one waits for it, and then starts from its merged model, or from its model if it had no LoRA.
+                  adapter:
+                    properties:
+                      name:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: A Hugging Face Hub id.
+                      revision:
+                        default: main
+                        description: The branch, tag or commit of `name`. It is resolved to a commit once, and that commit is kept.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                      path:
+                        maxLength: 4096
+                        minLength: 1
+                        type: string
+                        description: 'A folder as PEFT saves it: an s3:// URI, or relative to the storage root.'
+                    type: object
+                    x-kubernetes-validations:
+                    - message: set exactly one of name and path
+                      rule: has(self.name) != has(self.path)
+                    description: A LoRA adapter of this model to go on training, with its own settings. Not together with `lora`.
+                  chatTemplate:
+                    maxLength: 131072
+                    minLength: 1
+                    type: string
+                    description: Jinja text to use instead of the tokenizer's chat template. The exported tokenizer has it too.
+                  chatTemplateArgs:
+                    default: {}
+                    description: Variables for the chat template, such as enable_thinking.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  quantization:
+                    default: none
+                    description: '`nf4` holds the frozen projections in four bits. It needs `lora` or `adapter`.'
+                    enum:
+                    - none
+                    - nf4
+                    type: string
+                  trustRemoteCode:
+                    default: false
+                    description: Whether to run Python code that comes with the model.
+                    type: boolean
                 type: object
                 x-kubernetes-validations:
                 - message: set exactly one of name, path and fromJob
@@ -95,17 +139,35 @@ spec:
                     items:
                       properties:
                         path:
-                          description: 'A JSON Lines file in UTF-8: an s3:// URI, or relative to the storage root.'
+                          description: A file, a folder or a glob, as an s3:// URI or relative to the storage root; or hf://datasets/<id>.
                           maxLength: 4096
                           minLength: 1
                           type: string
+                        subset:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: 'The configuration of a Hub data set. Absent: its default.'
+                        split:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: 'The split of a Hub data set. Absent: train.'
+                        revision:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: 'The branch, tag or commit of a Hub data set. Absent: main.'
                         format:
                           default: auto
                           description: The rows' format. `auto` goes by each row's columns.
                           enum:
                           - auto
                           - messages
+                          - sharegpt
                           - prompt-completion
+                          - alpaca
+                          - text
                           type: string
                         columns:
                           default: {}
@@ -116,15 +178,93 @@ spec:
                             maxLength: 253
                             minLength: 1
                             type: string
+                        repeat:
+                          default: 1
+                          description: How often each row is seen in an epoch. 0.25 is a fixed quarter of the rows.
+                          exclusiveMinimum: true
+                          maximum: 1000
+                          type: number
+                          minimum: 0
                       required:
                       - path
                       type: object
                       x-kubernetes-validations:
-                      - message: the keys of columns are our names (messages, tools, prompt, completion), and the values are the file's
-                        rule: self.columns.all(name, name in ['messages', 'tools', 'prompt', 'completion'])
+                      - message: subset, split and revision are for a path that starts with hf://datasets/
+                        rule: self.path.startsWith('hf://datasets/') || !(has(self.subset) || has(self.split) || has(self.revision))
+                      - message: the keys of columns are our names (messages, conversations, tools, system, instruction, input, output, history, prompt, completion, text), and the values are the file's
+                        rule: self.columns.all(name, name in ['messages', 'conversations', 'tools', 'system', 'instruction', 'input', 'output', 'history', 'prompt', 'completion', 'text'])
                     maxItems: 256
                     minItems: 1
                     type: array
+                  eval:
+                    default: []
+                    description: The sources of the rows that the model is evaluated on.
+                    items:
+                      properties:
+                        path:
+                          description: A file, a folder or a glob, as an s3:// URI or relative to the storage root; or hf://datasets/<id>.
+                          maxLength: 4096
+                          minLength: 1
+                          type: string
+                        subset:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: 'The configuration of a Hub data set. Absent: its default.'
+                        split:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: 'The split of a Hub data set. Absent: train.'
+                        revision:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: 'The branch, tag or commit of a Hub data set. Absent: main.'
+                        format:
+                          default: auto
+                          description: The rows' format. `auto` goes by each row's columns.
+                          enum:
+                          - auto
+                          - messages
+                          - sharegpt
+                          - prompt-completion
+                          - alpaca
+                          - text
+                          type: string
+                        columns:
+                          default: {}
+                          description: "Our column names mapped to the file's, such as {prompt: question, completion: answer}."
+                          maxProperties: 16
+                          type: object
+                          additionalProperties:
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                        repeat:
+                          default: 1
+                          description: How often each row is seen in an epoch. 0.25 is a fixed quarter of the rows.
+                          exclusiveMinimum: true
+                          maximum: 1000
+                          type: number
+                          minimum: 0
+                      required:
+                      - path
+                      type: object
+                      x-kubernetes-validations:
+                      - message: subset, split and revision are for a path that starts with hf://datasets/
+                        rule: self.path.startsWith('hf://datasets/') || !(has(self.subset) || has(self.split) || has(self.revision))
+                      - message: the keys of columns are our names (messages, conversations, tools, system, instruction, input, output, history, prompt, completion, text), and the values are the file's
+                        rule: self.columns.all(name, name in ['messages', 'conversations', 'tools', 'system', 'instruction', 'input', 'output', 'history', 'prompt', 'completion', 'text'])
+                    maxItems: 256
+                    type: array
+                  evalFraction:
+                    exclusiveMaximum: true
+                    exclusiveMinimum: true
+                    type: number
+                    description: The share of the training rows to hold out for evaluation instead.
+                    minimum: 0
+                    maximum: 1
                   maxLength:
                     maximum: 2147483647
                     minimum: 2
@@ -132,7 +272,7 @@ spec:
                     description: "The most tokens in a sequence. Absent: the model's context length."
                   overlong:
                     default: fail
-                    description: What to do with a row that is longer than maxLength. `truncate` keeps its start.
+                    description: What to do with a row that is longer than maxLength. `truncate` keeps its start. A long `text` row is cut into pieces instead.
                     enum:
                     - fail
                     - skip
@@ -145,6 +285,13 @@ spec:
                     - fail
                     - skip
                     type: string
+                  supervise:
+                    default: all
+                    description: Which assistant turns of a conversation are learnt.
+                    enum:
+                    - all
+                    - last
+                    type: string
                   shuffle:
                     default: true
                     description: Whether each epoch has an order of its own, drawn from the seed. Otherwise rows come in file order.
@@ -152,6 +299,9 @@ spec:
                 required:
                 - train
                 type: object
+                x-kubernetes-validations:
+                - message: set eval or evalFraction, not both
+                  rule: '!has(self.evalFraction) || !has(self.eval) || size(self.eval) == 0'
                 description: The training data.
               method:
                 default: sft
@@ -191,6 +341,15 @@ spec:
                     maxItems: 1024
                     minItems: 1
                     type: array
+                  alsoTrain:
+                    default: []
+                    description: Names of layers to train whole beside the adapter, such as embed_tokens, lm_head or norm.
+                    items:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    maxItems: 1024
+                    type: array
                 type: object
                 description: 'Train a LoRA adapter. Absent: all weights train.'
               training:
@@ -215,7 +374,7 @@ spec:
                   learningRate:
                     minimum: 0
                     type: number
-                    description: 'The peak learning rate. Absent: 2e-5, or 2e-4 with LoRA.'
+                    description: 'The peak learning rate. Absent: 2e-5, or 2e-4 with an adapter.'
                   schedule:
                     default: cosine
                     description: How the learning rate falls after the warm-up.
@@ -549,16 +708,68 @@ spec:
                   everySeconds: 300
                   keep: 2
                 description: When to save, and what to keep.
+              evaluation:
+                properties:
+                  everySteps:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Also evaluate after each step whose number is a multiple of this. The last step is always evaluated.
+                  keepBest:
+                    default: true
+                    description: Save each evaluated step, and keep the checkpoint with the lowest evaluation loss beside the newest.
+                    type: boolean
+                type: object
+                default:
+                  keepBest: true
+                description: When to evaluate, if there is data for it.
               output:
                 properties:
                   merge:
                     default: false
                     description: 'With LoRA, also write merged/: the whole model with the adapter folded in.'
                     type: boolean
+                  snapshotEverySteps:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Write a loadable model into snapshots/ after each step whose number is a multiple of this.
                 type: object
                 default:
                   merge: false
-                description: What to write at the end.
+                description: Which models to write.
+              tracking:
+                properties:
+                  tensorboard:
+                    properties: {}
+                    type: object
+                    description: Writes event files into tensorboard/ in the run folder.
+                  mlflow:
+                    properties:
+                      uri:
+                        maxLength: 4096
+                        minLength: 1
+                        type: string
+                        description: 'The tracking server. Absent: MLFLOW_TRACKING_URI. Credentials come from the MLFLOW_* variables.'
+                      experiment:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: "The experiment, which is created if need be. Absent: the job's name."
+                    type: object
+                    description: Logs to one MLflow run over all attempts.
+                  wandb:
+                    properties:
+                      project:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: 'The project. Absent: WANDB_PROJECT, else finetune. The key comes from WANDB_API_KEY.'
+                    type: object
+                    description: Logs to one Weights & Biases run over all attempts.
+                type: object
+                default: {}
+                description: Where else to send the metrics. A tracker's trouble never fails or stalls the job.
               failurePolicy:
                 properties:
                   maxFailures:
@@ -607,6 +818,14 @@ spec:
             x-kubernetes-validations:
             - message: the ranks (workers.nodes times workers.processesPerNode) must be a multiple of strategy.parallelism's tensor times pipeline, and of its expert times pipeline
               rule: "(!has(self.workers.processesPerNode) && self.workers.resources.limits.exists(name, name.endsWith('/gpu'))) || [self.strategy.parallelism.tensor, self.strategy.parallelism.expert].all(degree, self.workers.nodes * (has(self.workers.processesPerNode) ? self.workers.processesPerNode : 1) % (degree * self.strategy.parallelism.pipeline) == 0)"
+            - message: 'set lora or model.adapter, not both: an adapter brings its own settings'
+              rule: '!has(self.lora) || !has(self.model.adapter)'
+            - message: model.quantization nf4 needs lora or model.adapter, since quantized weights cannot train
+              rule: self.model.quantization == 'none' || has(self.lora) || has(self.model.adapter)
+            - message: model.quantization nf4 needs strategy.type auto, ddp or fsdp
+              rule: self.model.quantization == 'none' || self.strategy.type in ['auto', 'ddp', 'fsdp']
+            - message: evaluation.everySteps needs data.eval or data.evalFraction
+              rule: '!has(self.evaluation.everySteps) || has(self.data.evalFraction) || (has(self.data.eval) && size(self.data.eval) > 0)'
             description: What to train (model, data, method, lora, training, storage), which is fixed once the first step has finished, and how to run it, which can be edited at any time.
           status:
             properties:
@@ -711,6 +930,9 @@ spec:
                     default: 0
                     description: Rows that were cut to maxLength.
                     type: integer
+                  evalRows:
+                    type: integer
+                    description: Rows that are evaluated on. Those skipped or cut are counted with the others.
                 required:
                 - rows
                 type: object

@@ -18,7 +18,7 @@ def take_up(job: FineTuneJob, status: Status, seen: Seen) -> Cause | None:
     if not parent:
         return _wait(f"There is no job {name} in this namespace yet. If it has been deleted, use model.path.")
     output = parent.status.output if parent.status.phase == "Succeeded" else None
-    if parent.spec.lora and not (output.merged if output else parent.spec.output.merge):
+    if parent.spec.trains_adapter and not (output.merged if output else parent.spec.output.merge):
         return _invalid(
             f"model.fromJob {name} makes only a LoRA adapter. Set output.merge: true on it (if it has finished, "
             "create it again), and then edit this job or create it again."

@@ -57,6 +57,11 @@ def write_dataset(store: Store, key: str, source: SourceRows, tokeniser: Tokenis
     return summary
 
 
+def held_out(store: Store, key: str, summary: DataSummary) -> "Dataset | None":
+    """The rows to evaluate on."""
+    return Dataset(store, f"{key}-eval") if summary.counts.eval_rows else None
+
+
 class Dataset:
     def __init__(self, store: Store, key: str) -> None:
         self._table = pa.ipc.open_file(pa.memory_map(str(store.local_path(f"data/{key}.arrow")))).read_all()

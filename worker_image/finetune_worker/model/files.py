@@ -1,7 +1,7 @@
 """Finds a model's files, fetching them from the Hub if need be, and fingerprints them."""
 
 import fnmatch
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import xxhash
@@ -13,6 +13,7 @@ from finetune_worker import heartbeat
 from finetune_worker.errors import HubUnavailable, InvalidModel, JobError, StorageUnavailable, first_line
 from finetune_worker.places import Inputs
 from finetune_worker.run_folder import parent
+from finetune_worker.run_folder.identity import Pins
 
 _SETTINGS = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
 _SAFETENSORS = "model*.safetensors"
@@ -28,6 +29,9 @@ class ModelFiles:
     # Where they came from: a Hub id with its commit, or the folder or URI.
     source: str
     commit: str | None = None
+    adapter: "ModelFiles | None" = None
+    chat_template: str | None = None
+    trusts_code: bool = False
 
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128()
@@ -48,16 +52,17 @@ def _shapes_training(path: Path) -> bool:
     return any(word in path.name for word in ("config", "token", "template", "vocab", "merges", ".model"))
 
 
-def locate(model: Model, inputs: Inputs, commit: str | None = None) -> ModelFiles:
+def locate(model: Model, inputs: Inputs, pins: Pins | None = None, weights: bool = True) -> ModelFiles:
+    """Without `weights`, only the configuration and the tokenizer are fetched or required."""
     if model.name:
-        folder = _download(model.name, commit or model.revision)
+        folder = _download(model.name, (pins and pins.model) or model.revision)
         files = ModelFiles(folder, model.name, commit=folder.name)
     else:
         path = parent.model_of(model.from_job, inputs) if model.from_job else str(model.path)
         files = ModelFiles(inputs.folder(path, _needed), inputs.resolve(path))
     field = "name" if model.name else "fromJob" if model.from_job else "path"
     _require_model(files, f"model.{field} {model.name or model.from_job or model.path}")
-    return files
+    return replace(files, chat_template=model.chat_template, trusts_code=model.trust_remote_code)
 
 
 def _needed(names: list[str]) -> list[str]:

@@ -38,6 +38,8 @@ def load_tokenizer(files: ModelFiles) -> Any:
     # Without its files, transformers makes an empty tokenizer and says nothing.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1 and not any(files.folder.glob("tokenizer*")):
         raise InvalidModel(f"{files.source} has no tokenizer. Save the tokenizer into the same folder.")
+    if files.chat_template:
+        tokenizer.chat_template = files.chat_template
     return tokenizer
 
 

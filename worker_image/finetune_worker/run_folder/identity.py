@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from finetune_api.base import Document
@@ -15,11 +16,23 @@ _RESULTS = ("checkpoints", "metrics.jsonl", "model", "merged", "result.json")
 _CURE = "Give this job another name, or move that folder away."
 
 
+@dataclass(frozen=True)
+class Pins:
+    """The commits that a run's Hub names were resolved to."""
+
+    model: str | None = None
+    adapter: str | None = None
+
+
 class Identity(Document):
     format_version: int = FORMAT_VERSION
     run_id: str
     spec: dict[str, Any]
     model_commit: str | None = None
+    # Where the files were, for an export that has no job file to resolve their paths by.
+    model_source: str | None = None
+    adapter_source: str | None = None
+    adapter_commit: str | None = None
     model_fingerprint: str
     data_fingerprints: list[str]
     # Names the tokenised data in data/.
@@ -30,6 +43,10 @@ class Identity(Document):
         recorded = self.spec["model"]
         same = (recorded.get("name"), recorded["revision"]) == (spec.model.name, spec.model.revision)
         return self.model_commit if same else None
+
+    def pins_for(self, spec: Spec) -> Pins:
+        same = self.spec["model"].get("adapter") == (spec.model.adapter and spec.model.adapter.to_dict())
+        return Pins(self.commit_for(spec), self.adapter_commit if same else None)
 
 
 def what_half(spec: Spec) -> dict[str, Any]:
@@ -80,6 +97,8 @@ def _without_places(what: dict[str, Any]) -> dict[str, Any]:
     what.pop("storage", None)
     for key in ("name", "revision", "path", "fromJob"):
         what["model"].pop(key, None)
+    if "adapter" in what["model"]:
+        what["model"]["adapter"] = True
     for source in what["data"]["train"]:
         del source["path"]
     return what

@@ -26,6 +26,9 @@ class StepRecord(Document):
     writer: int
     time: float
     seconds: float
+    eval_loss: float | None = None
+    # The share of the supervised tokens that are the model's likeliest.
+    eval_accuracy: float | None = None
 
 
 class MetricsFile:

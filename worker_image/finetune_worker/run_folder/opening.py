@@ -67,7 +67,7 @@ def open_run(launch: Launch, store: Store) -> OpenRun | Result:
 
 
 def wants_merged(spec: Spec) -> bool:
-    return spec.output.merge and spec.lora is not None
+    return spec.output.merge and spec.trains_adapter
 
 
 def _check(launch: Launch, store: Store) -> _Checked:
@@ -80,7 +80,7 @@ def _check(launch: Launch, store: Store) -> _Checked:
     if recorded and (differences := identity.spec_differences(recorded, spec)):
         raise identity.mismatch(store, differences)
 
-    files = locate(spec.model, Inputs.of(launch, store.patience), recorded.commit_for(spec) if recorded else None)
+    files = locate(spec.model, Inputs.of(launch, store.patience), recorded.pins_for(spec) if recorded else None)
     # A job that has trained goes on with its tokenised data, whatever has happened to the source.
     reads_source = not (recorded and assignment.run_id and stored_summary(store, recorded.data_key))
     current = _identify(launch, store, files, None if reads_source else recorded)
@@ -101,6 +101,9 @@ def _identify(launch: Launch, store: Store, files: ModelFiles, known_data: Ident
         run_id=uuid.uuid4().hex,
         spec=identity.what_half(spec),
         model_commit=files.commit,
+        adapter_commit=files.adapter and files.adapter.commit,
+        model_source=files.source,
+        adapter_source=files.adapter and files.adapter.source,
         model_fingerprint=model,
         data_fingerprints=data,
         data_key=hashlib.sha256(made_from.encode()).hexdigest()[:16],
@@ -130,5 +133,7 @@ def _tokenise(launch: Launch, store: Store, files: ModelFiles, key: str) -> Data
     tokeniser = Tokeniser(tokenizer, settings.declared_stop_ids(files, tokenizer))
     rows = sources.SourceRows(data, Inputs.of(launch, store.patience), tokeniser, data.max_length or context)
     summary = write_dataset(store, key, rows, tokeniser)
-    log.info("Tokenised %d rows (%d skipped, %d truncated).", *summary.counts.model_dump().values())
+    log.info(
+        "Tokenised %d rows (%d skipped, %d truncated).", rows.counts.rows, rows.counts.skipped, rows.counts.truncated
+    )
     return summary

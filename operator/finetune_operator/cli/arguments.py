@@ -1,0 +1,43 @@
+"""The arguments that several commands take, and refusing wrong ones."""
+
+import enum
+import importlib.util
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from finetune_api.job import FineTuneJob
+from finetune_operator.cli.job_file import JobFileError, load_job
+
+FAILED, INVALID_ARGUMENTS = 1, 2
+
+
+class OutputFormat(enum.StrEnum):
+    json = "json"
+
+
+JobFile = Annotated[Path, typer.Argument(help="A FineTuneJob in YAML. Relative paths in it start from its folder.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="PATH=VALUE", help="Set a field below spec, such as training.learningRate=1e-4."),
+]
+Output = Annotated[OutputFormat | None, typer.Option("--output", "-o", help="Print the result on stdout.")]
+RunFolder = Annotated[str, typer.Argument(help="A run folder, such as runs/quickstart, or its s3:// URI.")]
+
+
+def job_from(file: Path, overrides: list[str] | None) -> FineTuneJob:
+    try:
+        return load_job(file, overrides or [])
+    except JobFileError as error:
+        refuse(str(error))
+
+
+def require_worker(task: str) -> None:
+    if not all(map(importlib.util.find_spec, ("boto3", "torch", "transformers", "peft", "pyarrow", "xxhash"))):
+        refuse(f"{task} needs the training libraries. Install finetune-operator with its extra: [worker].")
+
+
+def refuse(message: str, code: int = INVALID_ARGUMENTS) -> NoReturn:
+    typer.echo(message, err=True)
+    raise typer.Exit(code)

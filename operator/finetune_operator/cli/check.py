@@ -1,0 +1,5 @@
+"""`finetune check`."""
+
+
+def check() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`finetune export`."""
+
+
+def export() -> None:
+    raise NotImplementedError

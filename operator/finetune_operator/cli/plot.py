@@ -1,0 +1,5 @@
+"""`finetune plot`."""
+
+
+def plot() -> None:
+    raise NotImplementedError
