@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from finetune_api import GROUP
 from finetune_api.base import Document
-from finetune_api.status import DataCounts, Output, Progress, SavedCheckpoint
+from finetune_api.status import DataCounts, Evaluated, Output, Progress, SavedCheckpoint
 
 PROTOCOL_VERSION = 1
 AGENT_PORT = 8471
@@ -18,6 +18,7 @@ ASSIGNMENT_ANNOTATION = f"{GROUP}/assignment"
 MAX_MESSAGE_LENGTH = 1500
 # An assignment has to fit in a pod's annotations, which take 256 KiB between them.
 MAX_SPEC_BYTES = 200 * 2**10
+MAX_NOTICES = 8
 _LONGEST_TEXT, _LARGEST_COUNT = 2**13, 2**40
 
 
@@ -85,6 +86,13 @@ class Resumption(Document):
     time: float
 
 
+class Notice(Document):
+    """A warning for the job's events."""
+
+    reason: str = Field(pattern="^[A-Za-z]{1,64}$")
+    message: str = Field(max_length=MAX_MESSAGE_LENGTH)
+
+
 class RunReport(Document):
     """What a node's ranks know of the run. It starts empty with each attempt, and most of it is rank 0's alone."""
 
@@ -98,7 +106,9 @@ class RunReport(Document):
     step_ended_at: float | None = None
     checkpoint: SavedCheckpoint | None = None
     output: Output | None = None
+    evaluation: Evaluated | None = None
     warning: str | None = None
+    notices: list[Notice] = Field([], max_length=MAX_NOTICES)
     # What a rank is waiting for, with its state intact.
     waiting: Outcome | None = None
 

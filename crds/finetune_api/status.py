@@ -54,6 +54,19 @@ class SavedCheckpoint(Document):
     """Its folder, as the workers see it."""
 
 
+class Evaluated(Document):
+    step: int
+    """The latest step that was evaluated."""
+    loss: float
+    """The cross-entropy over the supervised tokens of the held-out rows."""
+    accuracy: float
+    """The share of those tokens that were the model's likeliest."""
+    best: SavedCheckpoint | None = None
+    """With keepBest, the checkpoint with the lowest evaluation loss."""
+    best_loss: float | None = None
+    """Its evaluation loss."""
+
+
 class Output(Document):
     model: str
     """The folder of the trained model or adapter, as the workers see it."""
@@ -87,6 +100,8 @@ class Group(Document):
     """When members that have not stopped are given up."""
     resumed: bool = False
     """Whether the attempt's starting point has been entered in lostSteps."""
+    notices: int = 0
+    """How many of the leader's warnings have become events."""
 
 
 class Clock(Document):
@@ -186,6 +201,8 @@ class Status(Document):
     """What became of the rows."""
     progress: Progress | None = None
     """How far the run is. It is updated at most every 10 seconds."""
+    evaluation: Evaluated | None = None
+    """How the model does on the held-out rows."""
     checkpoint: SavedCheckpoint | None = None
     """The newest complete checkpoint."""
     resumed_from_step: int | None = None

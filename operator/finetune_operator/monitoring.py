@@ -18,6 +18,7 @@ _GAUGES = (
     ("step", "The last finished step.", "progress.step"),
     ("steps", "The steps of the whole run.", "progress.totalSteps"),
     ("loss", "The last finished step's loss.", "progress.loss"),
+    ("eval_loss", "The latest loss on the held-out rows.", "evalLoss"),
     ("tokens_per_second", "The recent speed over all ranks, or 0 unless the job is running.", "speed"),
     ("goodput_ratio", "Seconds in kept steps, over the seconds since the first began.", "goodput"),
     ("world_size", "The ranks of the latest attempt.", "worldSize"),
@@ -56,6 +57,7 @@ def _figures(status: dict[str, Any]) -> dict[str, Any]:
     return {
         **status,
         **{f"progress.{name}": value for name, value in progress.items()},
+        "evalLoss": status.get("evaluation", {}).get("loss"),
         "speed": progress.get("tokensPerSecond") if status.get("phase") == "Running" else 0,
         "checkpointAge": saved_at and time.time() - datetime.fromisoformat(saved_at).timestamp(),
     }

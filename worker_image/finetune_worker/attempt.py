@@ -4,14 +4,17 @@ import logging
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NoReturn
 
+from finetune_api.messages import MAX_MESSAGE_LENGTH, MAX_NOTICES, Notice
 from finetune_api.status import SavedCheckpoint
 from finetune_worker import auto, heartbeat, host_memory, methods, strategies
-from finetune_worker.data.dataset import Dataset
+from finetune_worker.data.dataset import Dataset, held_out
 from finetune_worker.data.order import Order
 from finetune_worker.errors import InvalidModel, JobError
+from finetune_worker.evaluation import Evaluator
 from finetune_worker.gate import Gate
 from finetune_worker.group import Group, lost_a_peer
 from finetune_worker.launch import Launch
@@ -21,13 +24,17 @@ from finetune_worker.model.files import locate
 from finetune_worker.places import Inputs
 from finetune_worker.recorder import LeadRecorder, Recorder
 from finetune_worker.rescue import Rescue
+from finetune_worker.run_folder.card import Card
 from finetune_worker.run_folder.checkpoints import Checkpoints
 from finetune_worker.run_folder.fence import Fence
 from finetune_worker.run_folder.opening import OpenRun, open_run, wants_merged
 from finetune_worker.run_folder.outputs import Outputs
 from finetune_worker.run_folder.result import Result
+from finetune_worker.run_folder.retention import Retention
+from finetune_worker.run_folder.snapshots import Snapshots
 from finetune_worker.run_folder.store import Store
 from finetune_worker.seam import Setup, Strategy
+from finetune_worker.tracking import Trackers
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +48,7 @@ class Attempt:
     announce: Callable[..., None]
     # Ends the process from any thread: as stopped, or with this error.
     leave: Callable[[Exception | None], NoReturn]
+    _notices: list[Notice] = field(default_factory=list)
 
     def run(self) -> bool:
         """True if the job has finished, False if it was asked to stop first."""
@@ -62,33 +70,64 @@ class Attempt:
             raise
 
     def _train(self, run: OpenRun, fence: Fence) -> bool:
+        for warning in run.data.warnings if self.group.leads and not run.is_recorded else ():
+            self._warn("DataWarning", warning)
         with heartbeat.while_data_moves("loading the model"):
             strategy = self._build(run)
         heartbeat.begin("loading a checkpoint")
         loop = self._resume(strategy, run, fence)
         # Until here a signal has killed the rank at once, as there was nothing to save.
+        if not isinstance(loop.recorder, LeadRecorder):
+            return Rescue(loop, self.leave).run()
+        try:
+            finished = self._lead(loop, loop.recorder, run, fence)
+        except JobError:
+            loop.recorder.trackers.close(finished=False)
+            raise
+        loop.recorder.trackers.close(finished)
+        return finished
+
+    def _lead(self, loop: Loop, recorder: LeadRecorder, run: OpenRun, fence: Fence) -> bool:
+        checkpoints, outputs = loop.checkpoints, self._outputs(run, fence, loop.strategy.setup.blueprint)
+        snapshots = Snapshots(outputs, checkpoints.shelf)
+        checkpoints.on_commit = snapshots.catch_up_in_background
+        if loop.at.step:
+            snapshots.catch_up_in_background(checkpoints.newest)
         if not Rescue(loop, self.leave).run():
             return False
-        if isinstance(loop.recorder, LeadRecorder):
-            result = Result(
-                run_id=run.identity.run_id,
-                strategy=auto.engine(self.launch.spec.strategy),
-                data=run.data.counts,
-                progress=loop.recorder.progress,
-                checkpoint=loop.checkpoints.newest.folder,
-                merged=wants_merged(self.launch.spec),
-            )
-            self.announce(stage="Exporting")
-            Outputs(self.store, fence, strategy.setup.blueprint, run.data.turn_end_ids).write(result)
-            self._announce_result(result)
+        self.announce(stage="Exporting")
+        heartbeat.begin("writing the last snapshots")
+        snapshots.catch_up(checkpoints.newest)
+        # The last evaluation and those snapshots may have made older ones needless.
+        checkpoints.shelf.prune(checkpoints.newest, recorder.history())
+        result = Result(
+            run_id=run.identity.run_id,
+            strategy=auto.engine(self.launch.spec.strategy),
+            data=run.data.counts,
+            progress=recorder.progress,
+            evaluation=recorder.evaluation,
+            checkpoint=checkpoints.newest.folder,
+            merged=wants_merged(self.launch.spec),
+        )
+        outputs.write(result, recorder.history())
+        self._announce_result(result)
         return True
+
+    def _outputs(self, run: OpenRun, fence: Fence, blueprint: Blueprint) -> Outputs:
+        card = Card(run.identity, blueprint.files, run.data.counts)
+        return Outputs(self.store, fence, blueprint, run.data.turn_end_ids, card)
+
+    def _warn(self, reason: str, message: str) -> None:
+        if len(self._notices) < MAX_NOTICES:
+            self._notices.append(Notice(reason=reason, message=message[:MAX_MESSAGE_LENGTH]))
+            self.announce(notices=list(self._notices))
 
     def _add_merged(self, run: OpenRun, fence: Fence, result: Result) -> bool:
         if self.group.leads:
             log.info("%s holds this run, finished. Merging its adapter.", self.store.uri())
             self.announce(stage="Exporting")
             with heartbeat.while_data_moves("loading the model"):
-                outputs = Outputs(self.store, fence, self._blueprint(run), run.data.turn_end_ids)
+                outputs = self._outputs(run, fence, self._blueprint(run))
             self._announce_result(outputs.add_merged(result))
         return True
 
@@ -116,7 +155,7 @@ class Attempt:
         spec, assignment, group, store = self.launch.spec, self.launch.assignment, self.group, self.store
         trainable = strategy.setup.blueprint.trainable
         checkpoints = Checkpoints(
-            store, fence, group, run.identity, trainable, strategy.state, spec.checkpoint, self.announce
+            store, fence, group, run.identity, trainable, strategy.state, Retention(spec, store), self.announce
         )
         checkpoint = checkpoints.restore(expected=assignment.has_checkpoint)
         position = Position.of(checkpoint, strategy.setup.dtype)
@@ -126,13 +165,20 @@ class Attempt:
         dataset = Dataset(store, run.identity.data_key)
         order = Order(len(dataset), spec.training, spec.data.shuffle)
         history = checkpoint.history() if checkpoint else b""
+        warn = partial(self._warn, "TrackerFailed")
+        track = partial(Trackers, spec, assignment.job_name, run.identity.run_id, store, fence, warn=warn)
         recorder = (
-            LeadRecorder(store, fence, run, history, assignment.attempt, order.total_steps, self.announce)
+            LeadRecorder(
+                store, fence, run, history, assignment.attempt, order.total_steps, self.announce, checkpoints, track
+            )
             if group.leads
             else Recorder(history, assignment.attempt, run.writer)
         )
         tokens, gate = auto.micro_batch_tokens(spec.strategy, group.device), Gate(position.step)
-        return Loop(strategy, methods.create(spec), dataset, order, tokens, checkpoints, recorder, position, gate)
+        eval_rows = held_out(store, run.identity.data_key, run.data)
+        evaluator = Evaluator(strategy, eval_rows, order.total_steps, tokens) if eval_rows else None
+        method = methods.create(spec)
+        return Loop(strategy, method, dataset, order, tokens, checkpoints, recorder, position, gate, evaluator)
 
     def _keep_traceback(self, error: Exception, fence: Fence) -> None:
         """A pod's log goes with the pod."""
@@ -147,6 +193,7 @@ class Attempt:
             strategy=result.strategy,
             data=result.data,
             progress=result.progress,
+            evaluation=result.evaluation,
             checkpoint=SavedCheckpoint(step=result.progress.step, uri=self.store.uri(result.checkpoint)),
             output=result.output(self.store),
         )

@@ -120,9 +120,12 @@ class Group:
         """Adds a scalar over the ranks and, in the same collective, learns which flags any rank has raised."""
         raised = torch.tensor(flags, dtype=torch.float64, device=self.device)
         together = torch.cat([value.to(self.device, torch.float64).view(1), raised])
-        dist.all_reduce(together)
-        total, *counts = together.tolist()
+        total, *counts = self.totals(together)
         return total, [count > 0 for count in counts]
+
+    def totals(self, values: torch.Tensor) -> list[float]:
+        dist.all_reduce(values)
+        return values.tolist()
 
 
 def collectives_begun() -> int:

@@ -13,6 +13,7 @@ from finetune_worker.data.batches import MicroBatch, micro_batches
 from finetune_worker.data.dataset import Dataset
 from finetune_worker.data.order import Order
 from finetune_worker.errors import Diverged
+from finetune_worker.evaluation import Evaluator
 from finetune_worker.gate import Gate
 from finetune_worker.optim.loss_scale import LossScale
 from finetune_worker.optim.schedule import learning_rate
@@ -49,6 +50,7 @@ class Loop:
     recorder: Recorder
     at: Position
     gate: Gate
+    evaluator: Evaluator | None
     stop_requested: threading.Event = field(default_factory=threading.Event)
 
     def run(self) -> bool:
@@ -58,13 +60,17 @@ class Loop:
             while self.at.step < self.order.total_steps and not stopping:
                 if save_is_due:
                     self.checkpoints.save_in_background(self.mark())
+                self._evaluate()
                 stopping, save_is_due = self._step(self.at.step + 1)
         except Diverged:
             self.checkpoints.wait()
             self.recorder.close()
             raise
-        self.save_last_step()
-        return self.at.step >= self.order.total_steps
+        self.checkpoints.save(self.mark())
+        if finished := self.at.step >= self.order.total_steps:
+            self._evaluate()
+        self.recorder.close()
+        return finished
 
     def save_last_step(self) -> None:
         self.checkpoints.save(self.mark())
@@ -72,6 +78,20 @@ class Loop:
 
     def mark(self) -> Mark:
         return Mark(self.at.step, self.at.updates, self.at.loss_scale.to_extra(), self.recorder.history())
+
+    def _evaluate(self) -> None:
+        """After the step's save has begun. If it is cut short, the attempt that resumes there evaluates again."""
+        step = self.at.step
+        if not self.evaluator or not self.evaluator.is_due(step) or self.recorder.has_evaluated:
+            return
+        # To the gate these are passes of the next step, which may be abandoned.
+        self.gate.begin(step + 1)
+        heartbeat.begin(f"evaluating step {step}")
+        if figures := self.evaluator.run(lambda: self.gate.pause_if_closed_to(step + 1)):
+            # It may be the best, and is then of use only if it has been saved.
+            self.checkpoints.wait()
+            self.gate.pause_if_closed_to(step + 1)
+            self.recorder.evaluated(*figures)
 
     def _step(self, step: int) -> list[bool]:
         strategy, spec, group, at = self.strategy, self.strategy.setup.spec, self.strategy.setup.group, self.at

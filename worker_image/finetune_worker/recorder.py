@@ -2,19 +2,24 @@
 
 import logging
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
 from finetune_api.messages import Resumption
-from finetune_api.status import Progress
+from finetune_api.status import Evaluated, Progress
 from finetune_worker.data.rows import Row, count_supervised, count_tokens
 from finetune_worker.run_folder import identity
+from finetune_worker.run_folder.checkpoints import Checkpoints
 from finetune_worker.run_folder.fence import Fence
-from finetune_worker.run_folder.metrics import MetricsFile, StepRecord
+from finetune_worker.run_folder.metrics import MetricsFile, StepRecord, evaluated_steps, last_record
 from finetune_worker.run_folder.opening import OpenRun
+from finetune_worker.run_folder.retention import best_of
 from finetune_worker.run_folder.store import Store
+from finetune_worker.tracking import Trackers
 
+log = logging.getLogger(__name__)
 # Apart from the other logs, since `finetune run` shows progress in its own way.
 progress_log = logging.getLogger("finetune_worker.progress")
 
@@ -27,6 +32,13 @@ class Recorder:
 
     def __init__(self, history: bytes, attempt: int, writer: int) -> None:
         self._lines, self._attempt, self._writer = bytearray(history), attempt, writer
+        self._last = last_record(history)
+        # An evaluation may end while another thread saves the step for a stop.
+        self._lock = threading.RLock()
+
+    @property
+    def has_evaluated(self) -> bool:
+        return self._last is not None and self._last.eval_loss is not None
 
     def finished(
         self, step: int, rows: Sequence[Row], loss: float, norm: float | None, learning_rate: float, seconds: float
@@ -44,15 +56,28 @@ class Recorder:
             seconds=seconds,
         )
         self._lines += f"{record.to_json()}\n".encode()
+        self._last = record
         self._publish(record)
 
+    def evaluated(self, loss: float, accuracy: float) -> None:
+        """Adds to the last step's record."""
+        assert self._last
+        with self._lock:
+            self._last = self._last.model_copy(update={"eval_loss": loss, "eval_accuracy": accuracy})
+            self._lines[self._lines.rfind(b"\n", 0, -1) + 1 :] = f"{self._last.to_json()}\n".encode()
+            self._publish_evaluation(self._last)
+
     def history(self) -> bytes:
-        return bytes(self._lines)
+        with self._lock:
+            return bytes(self._lines)
 
     def close(self) -> None:
         pass
 
     def _publish(self, record: StepRecord) -> None:
+        pass
+
+    def _publish_evaluation(self, record: StepRecord) -> None:
         pass
 
 
@@ -66,6 +91,8 @@ class LeadRecorder(Recorder):
         attempt: int,
         total_steps: int,
         announce: Callable[..., None],
+        checkpoints: Checkpoints,
+        track: Callable[[list[StepRecord]], Trackers],
     ) -> None:
         super().__init__(history, attempt, run.writer)
         self._store, self._fence, self._identity = store, fence, run.identity
@@ -74,19 +101,20 @@ class LeadRecorder(Recorder):
         self._recent: deque[StepRecord] = deque(maxlen=_SPEED_WINDOW_STEPS)
         self._logged_at = -math.inf
         records = [StepRecord.model_validate_json(line) for line in history.splitlines()]
-        self._last = records[-1] if records else None
+        self._checkpoints = checkpoints
         self._kept_seconds = sum(record.seconds for record in records)
         fence.check()
         self._file = MetricsFile(store, history)
+        self.trackers = track(records)
+        self.evaluation = self._standing()
         resumption = Resumption(
             step=self.progress.step,
             reached_step=self._file.reached_step,
             kept_seconds=self._kept_seconds,
             time=time.time(),
         )
-        announce(
-            resumption=resumption, progress=self.progress, run_id=run.identity.run_id if self._identified else None
-        )
+        run_id = run.identity.run_id if self._identified else None
+        announce(resumption=resumption, progress=self.progress, evaluation=self.evaluation, run_id=run_id)
 
     @property
     def progress(self) -> Progress:
@@ -100,8 +128,39 @@ class LeadRecorder(Recorder):
     def close(self) -> None:
         """Writes the whole file, which also drops a line from a stale writer that froze just after the fence."""
         if self._recent:
+            self._rewrite()
+
+    def _rewrite(self) -> None:
+        with self._lock:
             self._fence.check()
             self._file.rewrite(self.history())
+
+    def _standing(self) -> Evaluated | None:
+        history, shelf = self.history(), self._checkpoints.shelf
+        if not (records := {record.step: record for record in evaluated_steps(history)}):
+            return None
+        latest = records[max(records)]
+        keeps_best = shelf.retention.spec.evaluation.keep_best
+        best = best_of(shelf.usable(self._checkpoints.newest), history) if keeps_best else None
+        return Evaluated(
+            step=latest.step,
+            loss=latest.eval_loss,
+            accuracy=latest.eval_accuracy,
+            best=best and best.saved_in(self._store),
+            best_loss=best and records[best.step].eval_loss,
+        )
+
+    def _publish_evaluation(self, record: StepRecord) -> None:
+        self._rewrite()
+        self.trackers.record(record)
+        self.evaluation = self._standing()
+        self._announce(evaluation=self.evaluation)
+        log.info(
+            "Held out, after step %d: loss %.4f, token accuracy %.4f.",
+            record.step,
+            record.eval_loss,
+            record.eval_accuracy,
+        )
 
     def _publish(self, record: StepRecord) -> None:
         if self._file.is_due:
@@ -110,7 +169,7 @@ class LeadRecorder(Recorder):
                 identity.record(self._store, self._identity)
                 self._identified = True
             self._file.catch_up(self._lines)
-        self._last = record
+        self.trackers.record(record)
         self._kept_seconds += record.seconds
         self._recent.append(record)
         progress = self.progress

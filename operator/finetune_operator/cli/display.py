@@ -13,7 +13,7 @@ from finetune_operator.lifecycle.decision import Event
 
 _LINE_INTERVAL_SECONDS = 5
 # The workers' own logs say these already.
-_LOGGED_BY_WORKERS = ("CheckpointDamaged", "Resumed")
+_LOGGED_BY_WORKERS = ("CheckpointDamaged", "Resumed", "TrackerFailed")
 
 
 def _figures(progress: JobProgress) -> str:

@@ -1,5 +1,44 @@
 """`finetune export`."""
 
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
 
-def export() -> None:
-    raise NotImplementedError
+import typer
+
+from finetune_operator.cli.arguments import FAILED, RunFolder, refuse, require_worker
+
+
+def export(
+    run_folder: RunFolder,
+    to: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder, or its s3:// URI.")],
+    step: Annotated[int | None, typer.Option(metavar="N", help="The checkpoint's step. Absent: the newest.")] = None,
+    best: Annotated[bool, typer.Option("--best", help="The checkpoint with the lowest evaluation loss.")] = False,
+    merge: Annotated[bool, typer.Option("--merge", help="Fold the adapter into the base model.")] = False,
+    model: Annotated[str | None, typer.Option(metavar="DIR", help="The base model, if it has moved.")] = None,
+    adapter: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The job's model.adapter, if it has moved.")
+    ] = None,
+) -> None:
+    """Make a loadable model of a checkpoint, whichever engine wrote it. The job may still be running."""
+    if best and step is not None:
+        refuse("Give --step or --best, not both.")
+    if Path(to).is_file():
+        refuse(f"--to {to} is a file. Name a new folder.")
+    require_worker("Exporting a model")
+    from finetune_worker.errors import JobError
+    from finetune_worker.export_run import Wanted, WrongArgument, export_run
+
+    wanted = Wanted(step, best, merge, model and _absolute(model), adapter and _absolute(adapter))
+    try:
+        with TemporaryDirectory(prefix="finetune-") as cache:
+            exported = export_run(_absolute(run_folder), _absolute(to), wanted, Path(cache))
+    except WrongArgument as problem:
+        refuse(str(problem))
+    except JobError as problem:
+        refuse(str(problem), FAILED)
+    typer.echo(f"The model of step {exported} is in {to}.", err=True)
+
+
+def _absolute(place: str) -> str:
+    return place if "://" in place else str(Path(place).resolve())

@@ -38,9 +38,11 @@ def absorb(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> list[
     if run.resumption and not group.resumed:
         group.resumed = True
         events = _enter_resumption(status, run.resumption, run.warning)
+    events += [Event(notice.reason, notice.message, warning=True) for notice in run.notices[group.notices :]]
+    group.notices = max(group.notices, len(run.notices))
     if run.stage != "Loading" and group.order == "run":
         status.lifecycle.setback = None
-    for name in ("run_id", "strategy", "data", "progress", "output"):
+    for name in ("run_id", "strategy", "data", "progress", "evaluation", "output"):
         if (value := getattr(run, name)) is not None:
             setattr(status, name, value)
     _measure_goodput(status, run)

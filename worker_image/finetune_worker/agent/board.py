@@ -7,7 +7,7 @@ from typing import Any
 
 from aiohttp import web
 
-from finetune_api.messages import PROGRESS_FIELDS, Report, RunReport
+from finetune_api.messages import MAX_MESSAGE_LENGTH, PROGRESS_FIELDS, Report, RunReport
 
 _MAX_WAIT_SECONDS = 60
 
@@ -32,9 +32,12 @@ class Board:
         else:
             self.report = self.report.model_copy(update={"run": run})
 
-    def published(self) -> str:
-        """The report as it leaves the pod."""
+    def published(self, brief: bool = False) -> str:
+        """The report as it leaves the pod. A `brief` one fits in a termination message."""
         report = self.report.model_copy(deep=True)
+        report.run.notices = [] if brief else report.run.notices
+        for notice in report.run.notices:
+            notice.message = self._redact(notice.message)[:MAX_MESSAGE_LENGTH]
         for outcome in filter(None, (report.outcome, report.run.waiting)):
             outcome.message = self._redact(outcome.message)
         return report.to_json()

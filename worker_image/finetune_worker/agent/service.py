@@ -52,7 +52,7 @@ async def _serve(settings: Settings) -> int:
 
     await agent.run()
     with suppress(OSError):
-        settings.termination_file.write_text(board.published(), encoding="utf-8")
+        settings.termination_file.write_text(board.published(brief=True), encoding="utf-8")
     if board.report.terminating:
         await board.until_read(_LINGER_SECONDS)
     await server.cleanup()

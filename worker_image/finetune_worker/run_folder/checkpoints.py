@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from finetune_api import how
 from finetune_worker import heartbeat
 from finetune_worker.boxes import Box, Shape
 from finetune_worker.devices import SideStream
@@ -18,6 +17,7 @@ from finetune_worker.run_folder.checkpoint_writer import Stage, cut_up, place_of
 from finetune_worker.run_folder.fence import Fence
 from finetune_worker.run_folder.identity import Identity
 from finetune_worker.run_folder.manifest import CheckpointName, Damage
+from finetune_worker.run_folder.retention import Retention
 from finetune_worker.run_folder.shelf import Mark, Shelf
 from finetune_worker.run_folder.store import Store
 
@@ -35,12 +35,15 @@ class Checkpoints:
         run: Identity,
         trainable: Mapping[str, Shape],
         state: Callable[[], list[Box]],
-        policy: how.Checkpoint,
+        retention: Retention,
         announce: Callable[..., None],
     ) -> None:
         self._store, self._fence, self._group, self._run = store, fence, group, run
-        self._shapes, self._state, self._policy, self._announce = state_shapes(trainable), state, policy, announce
-        self._shelf = Shelf(store, fence, run.run_id, self._shapes, policy.keep)
+        self._shapes, self._state, self._announce = state_shapes(trainable), state, announce
+        self._every_seconds, self._periods = retention.spec.checkpoint.every_seconds, retention.periods
+        self.shelf = Shelf(store, fence, run.run_id, self._shapes, retention)
+        # Called on rank 0, in the thread that has written it.
+        self.on_commit: Callable[[CheckpointName], None] = lambda _: None
         self._channel = Channel()
         self._stream = SideStream(group.device)
         self._thread = ThreadPoolExecutor(max_workers=1)
@@ -60,7 +63,7 @@ class Checkpoints:
         """Fills the state from the newest checkpoint that is whole. None means that the run has none yet."""
         control, problems = self._group.control, list[str]()
         reader = None
-        for name in control.from_leader(self._shelf.complete):
+        for name in control.from_leader(self.shelf.complete):
             if reader := self._load(name, problems):
                 self._newest = name
                 break
@@ -72,7 +75,7 @@ class Checkpoints:
         if self._group.leads:
             if reader:
                 self._announce(checkpoint=self.newest.saved_in(self._store), warning=self._warn_of(problems))
-            self._shelf.sweep()
+            self.shelf.sweep()
         self._idle_since = time.monotonic()
         return reader
 
@@ -81,16 +84,15 @@ class Checkpoints:
 
     def is_due(self, step: int) -> bool:
         """By this rank's clock. Raises whatever made the last save fail."""
-        every_steps = self._policy.every_steps
         if self._pending and not self._pending.done():
             idle_seconds = 0.0
         else:
             if self._pending:
                 self._pending.result()
             idle_seconds = time.monotonic() - self._idle_since
-        if every_steps or idle_seconds >= self._policy.every_seconds / 2:
+        if self._periods or idle_seconds >= self._every_seconds / 2:
             self._make_stage()
-        return idle_seconds >= self._policy.every_seconds or bool(every_steps and step % every_steps == 0)
+        return idle_seconds >= self._every_seconds or any(step % period == 0 for period in self._periods)
 
     def save_in_background(self, mark: Mark) -> None:
         self.wait()
@@ -123,10 +125,10 @@ class Checkpoints:
         # Under names of their own, since the group's save of the same step may still get through.
         with heartbeat.during(f"saving step {mark.step} alone"), self._stream.entered():
             share = write_share(boxes, store, name.folder, "survivor.safetensors")
-        self._shelf.commit(name, mark, [share], "survivor.jsonl")
+        self.shelf.commit(name, mark, [share], "survivor.jsonl")
         self._announce(checkpoint=name.saved_in(store))
         log.warning("The group is broken, so this rank has saved step %d alone.", mark.step)
-        self._shelf.prune(name)
+        self.shelf.prune(name, mark.history)
         return True
 
     def wait(self) -> None:
@@ -151,7 +153,7 @@ class Checkpoints:
             self._fence.check()
             damage = str(error)
         if damage := next(filter(None, self._group.control.exchange(damage)), None):
-            self._shelf.damaged.add(name)
+            self.shelf.damaged.add(name)
             problems.append(f"{name.folder} is damaged: {damage}")
             return None
         return reader
@@ -181,9 +183,10 @@ class Checkpoints:
             share = write_share(boxes, self._store, name.folder, f"rank-{self._group.rank:05}.safetensors")
         shares = self._channel.gather(share)
         if self._group.leads:
-            self._shelf.commit(name, mark, shares, metrics.FILE)
+            self.shelf.commit(name, mark, shares, metrics.FILE)
             self._announce(checkpoint=name.saved_in(self._store))
-            self._shelf.prune(name)
+            self.shelf.prune(name, mark.history)
+            self.on_commit(name)
         # No rank leaves before the commit: if rank 0 dies now, one of them may still save the step.
         self._channel.barrier()
         self._newest, self._idle_since = name, time.monotonic()

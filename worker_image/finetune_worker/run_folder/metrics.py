@@ -31,6 +31,14 @@ class StepRecord(Document):
     eval_accuracy: float | None = None
 
 
+def evaluated_steps(history: bytes) -> list[StepRecord]:
+    return [StepRecord.model_validate_json(line) for line in history.splitlines() if b'"evalLoss"' in line]
+
+
+def last_record(history: bytes | bytearray) -> StepRecord | None:
+    return StepRecord.model_validate_json(history[history.rfind(b"\n", 0, -1) + 1 :]) if history else None
+
+
 class MetricsFile:
     def __init__(self, store: Store, committed: bytes) -> None:
         self._store = store

@@ -1,16 +1,28 @@
 """What rank 0 writes when training is over: model/, merged/ and, last, result.json."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from finetune_worker import heartbeat
 from finetune_worker.errors import CheckpointsDamaged
 from finetune_worker.model.blueprint import Blueprint
 from finetune_worker.model.export import export
+from finetune_worker.run_folder.card import Card
 from finetune_worker.run_folder.checkpoint_reader import CheckpointReader
 from finetune_worker.run_folder.fence import Fence
 from finetune_worker.run_folder.manifest import Damage, list_checkpoints
+from finetune_worker.run_folder.metrics import FILE as METRICS_FILE
+from finetune_worker.run_folder.metrics import last_record
 from finetune_worker.run_folder.result import MERGED_FOLDER, MODEL_FOLDER, Result
 from finetune_worker.run_folder.store import Store
+
+
+def history_through(store: Store, checkpoint: CheckpointReader) -> bytes:
+    """A step is saved before it is evaluated, so metrics.jsonl may know more of it than its checkpoint does."""
+    saved = checkpoint.history()
+    lines = store.read(METRICS_FILE).splitlines(keepends=True) if store.exists(METRICS_FILE) else []
+    known = b"".join(lines[: checkpoint.manifest.step])
+    return known if known.startswith(saved.removesuffix(b"}\n")) and known.endswith(b"}\n") else saved
 
 
 @dataclass(frozen=True)
@@ -19,16 +31,22 @@ class Outputs:
     fence: Fence
     blueprint: Blueprint
     turn_end_ids: list[int]
+    card: Card
 
-    def write(self, result: Result) -> None:
+    def export(self, checkpoint: CheckpointReader, folder: str, merge: bool = False, history: bytes = b"") -> None:
+        """`history` is for one that is fuller than the checkpoint's."""
+        self.clear(folder)
+        card = partial(self.card.text, last_record(history or checkpoint.history()))
+        export(self.blueprint, checkpoint, self.turn_end_ids, self.store, folder, self.fence.check, merge, card=card)
+
+    def write(self, result: Result, history: bytes) -> None:
         heartbeat.begin("exporting the model")
         checkpoint = self._last_checkpoint(result)
         # An earlier attempt may have left part of merged/, even if it is no longer asked for.
-        self._clear(MERGED_FOLDER)
-        self._clear(MODEL_FOLDER)
-        export(self.blueprint, checkpoint, self.turn_end_ids, self.store, MODEL_FOLDER, self.fence.check)
+        self.clear(MERGED_FOLDER)
+        self.export(checkpoint, MODEL_FOLDER, history=history)
         if result.merged:
-            self._merge(checkpoint)
+            self._merge(checkpoint, history)
         self._commit(result)
 
     def add_merged(self, result: Result) -> Result:
@@ -37,10 +55,9 @@ class Outputs:
             checkpoint = self._last_checkpoint(result)
             # The file may still vouch for a merged/ that has been deleted since.
             self._commit(result)
-            self._clear(MERGED_FOLDER)
-            self._merge(checkpoint)
+            self._merge(checkpoint, history_through(self.store, checkpoint))
         except Damage as damage:
-            self._clear(MERGED_FOLDER)
+            self.clear(MERGED_FOLDER)
             raise CheckpointsDamaged(
                 f"merged/ cannot be made from {self.store.uri(result.checkpoint)}: {damage}. The adapter in "
                 f"{self.store.uri(MODEL_FOLDER)} is untouched. Restore that checkpoint, or set output.merge: false."
@@ -59,11 +76,11 @@ class Outputs:
                 return checkpoint
         raise Damage("it is gone")
 
-    def _merge(self, checkpoint: CheckpointReader) -> None:
+    def _merge(self, checkpoint: CheckpointReader, history: bytes) -> None:
         heartbeat.begin("merging the adapter")
-        export(self.blueprint, checkpoint, self.turn_end_ids, self.store, MERGED_FOLDER, self.fence.check, merge=True)
+        self.export(checkpoint, MERGED_FOLDER, merge=True, history=history)
 
-    def _clear(self, folder: str) -> None:
+    def clear(self, folder: str) -> None:
         self.fence.check()
         self.store.remove(folder)
 

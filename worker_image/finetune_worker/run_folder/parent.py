@@ -22,7 +22,7 @@ def model_of(job: str, inputs: Inputs) -> str:
     if not finished:
         raise WaitingForJob(f"{field} has not finished in {store.uri()}. This job starts when it has.")
     recorded, result = finished
-    if "lora" not in recorded.spec:
+    if "lora" not in recorded.spec and "adapter" not in recorded.spec["model"]:
         return store.uri(MODEL_FOLDER)
     if result.merged:
         return store.uri(MERGED_FOLDER)

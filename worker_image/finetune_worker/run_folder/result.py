@@ -1,7 +1,7 @@
 """result.json: that a run has finished, and which of its outputs are whole."""
 
 from finetune_api.base import Document
-from finetune_api.status import DataCounts, Output, Progress
+from finetune_api.status import DataCounts, Evaluated, Output, Progress
 from finetune_worker.run_folder.store import Store
 
 RESULT_FILE = "result.json"
@@ -14,6 +14,7 @@ class Result(Document):
     strategy: str
     data: DataCounts
     progress: Progress
+    evaluation: Evaluated | None = None
     # Relative to the run folder.
     checkpoint: str
     # merged/ may be added to a finished run, so its being there does not show that it is whole.

@@ -17,6 +17,7 @@ from finetune_worker.run_folder.manifest import (
     checksum,
     list_checkpoints,
 )
+from finetune_worker.run_folder.retention import Retention
 from finetune_worker.run_folder.store import Store
 
 log = logging.getLogger(__name__)
@@ -35,8 +36,11 @@ class Mark:
 
 
 class Shelf:
-    def __init__(self, store: Store, fence: Fence, run_id: str, shapes: Mapping[str, Shape], keep: int) -> None:
-        self._store, self._fence, self._run_id, self._shapes, self._keep = store, fence, run_id, shapes, keep
+    def __init__(
+        self, store: Store, fence: Fence, run_id: str, shapes: Mapping[str, Shape], retention: Retention
+    ) -> None:
+        self._store, self._fence, self._run_id, self._shapes = store, fence, run_id, shapes
+        self.retention = retention
         self.damaged: set[CheckpointName] = set()
 
     def complete(self) -> list[CheckpointName]:
@@ -77,16 +81,21 @@ class Shelf:
             if name.writer < self._fence.writer and not self._store.exists(name.manifest):
                 self._remove(name)
 
-    def prune(self, newest: CheckpointName) -> None:
-        kept = 0
-        for name in list_checkpoints(self._store):
-            is_complete = self._store.exists(name.manifest)
-            # Another rank of this attempt may be writing it.
-            if name.writer >= self._fence.writer and (name > newest or not is_complete):
-                continue
-            if is_complete and name <= newest and name not in self.damaged and kept < self._keep:
-                kept += 1
-            else:
+    def usable(self, newest: CheckpointName) -> list[CheckpointName]:
+        """Newest first."""
+        names = (name for name in list_checkpoints(self._store) if name <= newest and name not in self.damaged)
+        return [name for name in names if self._store.exists(name.manifest)]
+
+    def prune(self, newest: CheckpointName, history: bytes) -> None:
+        # Another rank of this attempt may be writing the others.
+        settled = [
+            name
+            for name in list_checkpoints(self._store)
+            if name.writer < self._fence.writer or (name <= newest and self._store.exists(name.manifest))
+        ]
+        kept = self.retention.kept(self.usable(newest), history)
+        for name in settled:
+            if name not in kept:
                 self._remove(name)
 
     def _remove(self, name: CheckpointName) -> None:

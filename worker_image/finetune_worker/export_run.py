@@ -1,0 +1,121 @@
+"""Makes a loadable model of any checkpoint of a run folder, in one process and without writing to that folder."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from finetune_api.how import Export
+from finetune_api.spec import Spec
+from finetune_api.what import Adapter, Model
+from finetune_worker.data.dataset import stored_summary
+from finetune_worker.errors import CheckpointsDamaged, InvalidModel
+from finetune_worker.model.blueprint import Blueprint
+from finetune_worker.model.export import export
+from finetune_worker.model.files import ModelFiles, locate
+from finetune_worker.places import Inputs, store_at
+from finetune_worker.run_folder import identity
+from finetune_worker.run_folder.bucket_store import SCHEME
+from finetune_worker.run_folder.card import Card
+from finetune_worker.run_folder.checkpoint_reader import CheckpointReader
+from finetune_worker.run_folder.identity import Identity
+from finetune_worker.run_folder.manifest import CheckpointName, Damage, list_checkpoints
+from finetune_worker.run_folder.metrics import last_record
+from finetune_worker.run_folder.outputs import history_through
+from finetune_worker.run_folder.retention import best_of
+from finetune_worker.run_folder.store import Store
+
+log = logging.getLogger(__name__)
+
+
+class WrongArgument(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Wanted:
+    step: int | None = None
+    best: bool = False
+    merge: bool = False
+    # Where the base model, and the adapter that the run started from, are now.
+    model: str | None = None
+    adapter: str | None = None
+
+
+def export_run(folder: str, to: str, wanted: Wanted, cache: Path) -> int:
+    """Takes absolute paths or URIs. Returns the step."""
+    store, (parent, _, name) = store_at(folder, cache), to.rstrip("/").rpartition("/")
+    if not (run := identity.read(store)):
+        raise WrongArgument(f"{folder} has no {identity.FILE}, so no step of a job has finished there.")
+    if not name or parent.endswith(":/"):
+        raise WrongArgument(f"--to {to}: name a folder below that.")
+    target = store_at(parent or "/", cache)
+    if target.names_in(name):
+        raise WrongArgument(f"--to {to} is not empty. Name a new folder.")
+    spec = Spec.model_validate(run.spec)
+    spec = spec.model_copy(update={"output": Export(merge=wanted.merge and spec.trains_adapter)})
+    try:
+        checkpoint = CheckpointReader(store, _choose(store, wanted))
+        if checkpoint.manifest.run_id != run.run_id:
+            raise Damage("it belongs to another run")
+        files = _base_model(run, spec, folder, wanted, cache)
+        if not (data := stored_summary(store, run.data_key)):
+            log.warning("data/ is incomplete, so the export has only the stop tokens that the base model declares.")
+        card = partial(Card(run, files, data and data.counts).text, last_record(history_through(store, checkpoint)))
+        turn_end_ids = data.turn_end_ids if data else []
+        export(Blueprint(spec, files), checkpoint, turn_end_ids, target, name, merge=spec.output.merge, card=card)
+    except BaseException as error:
+        for file in target.names_in(name):
+            target.remove(f"{name}/{file}")
+        if isinstance(error, Damage):
+            raise CheckpointsDamaged(f"The checkpoint in {folder} is damaged: {error}. Try another --step.") from None
+        raise
+    return checkpoint.manifest.step
+
+
+def _choose(store: Store, wanted: Wanted) -> CheckpointName:
+    names = [name for name in list_checkpoints(store) if store.exists(name.manifest)]
+    if not names:
+        raise WrongArgument(f"{store.uri()} has no complete checkpoint.")
+    if wanted.best:
+        if best := best_of(names, history_through(store, CheckpointReader(store, names[0]))):
+            return best
+        raise WrongArgument(f"--best: no checkpoint in {store.uri()} has been evaluated.")
+    if chosen := next((name for name in names if wanted.step in (None, name.step)), None):
+        return chosen
+    steps = ", ".join(map(str, sorted({name.step for name in names})))
+    raise WrongArgument(f"--step {wanted.step}: {store.uri()} has checkpoints of these steps only: {steps}.")
+
+
+def _base_model(run: Identity, spec: Spec, folder: str, wanted: Wanted, cache: Path) -> ModelFiles:
+    root, _, job = folder.rstrip("/").rpartition("/")
+    # In a bucket the namespace lies between the two.
+    storage = root.rpartition("/")[0] if folder.startswith(SCHEME) else root
+    inputs = Inputs(storage, cache, job_name=job, parent=f"{root}/{spec.model.from_job}")
+    problems = []
+    for model in _whereabouts(run, spec.model, wanted):
+        try:
+            files = locate(model, inputs, run.pins_for(spec))
+        except InvalidModel as problem:
+            problems.append(str(problem))
+            continue
+        if files.fingerprint() == run.model_fingerprint:
+            return files
+        problems.append(f"{files.source} is not the model that the run started from.")
+    also = ", and its adapter with --adapter" if spec.model.adapter else ""
+    raise InvalidModel(f"{problems[0]} Name the base model's folder with --model{also}.")
+
+
+def _whereabouts(run: Identity, model: Model, wanted: Wanted) -> Iterator[Model]:
+    """Where the files were, and then where they would be if the whole storage had moved."""
+
+    def at(base: str | None, adapter: str | None) -> Model:
+        moved: dict[str, object] = {"name": None, "from_job": None, "path": base} if base else {}
+        return model.model_copy(
+            update=moved | ({"adapter": Adapter(path=adapter)} if adapter and model.adapter else {})
+        )
+
+    base, adapter = None if model.name else run.model_source, None if run.adapter_commit else run.adapter_source
+    yield at(wanted.model or base, wanted.adapter or adapter)
+    yield at(wanted.model, wanted.adapter)

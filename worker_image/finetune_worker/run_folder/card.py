@@ -1,0 +1,65 @@
+"""The README.md of an exported model: what it was made from, how, and how well it did."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from finetune_api.status import DataCounts
+from finetune_worker.model.files import ModelFiles
+from finetune_worker.run_folder.identity import Identity
+from finetune_worker.run_folder.metrics import StepRecord
+
+_LOADERS = {
+    True: "from peft import AutoPeftModelForCausalLM\n\nmodel = AutoPeftModelForCausalLM.from_pretrained(folder)",
+    False: "from transformers import AutoModelForCausalLM\n\nmodel = AutoModelForCausalLM.from_pretrained(folder)",
+}
+
+
+@dataclass(frozen=True)
+class Card:
+    run: Identity
+    files: ModelFiles
+    counts: DataCounts | None
+
+    def text(self, last: StepRecord | None, as_adapter: bool) -> str:
+        tags = {"library_name": "peft" if as_adapter else "transformers", "pipeline_tag": "text-generation"}
+        # The Hub refuses a card whose base model is a folder.
+        tags |= {"base_model": self.files.source} if self.files.commit else {}
+        kind = "A LoRA adapter" if as_adapter else "A fine-tuned model"
+        parts = (
+            "\n".join(["---", *(f"{name}: {json.dumps(value)}" for name, value in tags.items()), "---"]),
+            f"# {kind}",
+            "Trained with finetune-operator. The licences of the base model and of the data may apply to it.",
+            f"```python\n{_LOADERS[as_adapter]}\n```",
+            "## Results",
+            "\n".join(["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in self._figures(last))]),
+            "## What was trained",
+            # As JSON, in which no name or path can end the block.
+            f"```json\n{json.dumps(self._settings(), indent=2, ensure_ascii=False)}\n```",
+        )
+        return "\n\n".join(parts) + "\n"
+
+    def _figures(self, last: StepRecord | None) -> list[tuple[str, object]]:
+        figures: list[tuple[str, object]] = []
+        if last:
+            figures += [("Steps", last.step), ("Training loss at the last step", f"{last.loss:.4f}")]
+        if last and last.eval_loss is not None:
+            figures += [
+                ("Held-out loss", f"{last.eval_loss:.4f}"),
+                ("Held-out token accuracy", f"{last.eval_accuracy:.2%}"),
+            ]
+        if counts := self.counts:
+            rows = {
+                "Training": counts.rows,
+                "Held-out": counts.eval_rows,
+                "Skipped": counts.skipped,
+                "Truncated": counts.truncated,
+            }
+            figures += [(f"{name} rows", count) for name, count in rows.items() if count]
+        return figures
+
+    def _settings(self) -> dict[str, Any]:
+        what = {name: value for name, value in self.run.spec.items() if name != "storage"}
+        # The template is in the tokenizer's files.
+        model = {name: value for name, value in what["model"].items() if name != "chatTemplate"}
+        return {"runId": self.run.run_id, **what, "model": model | {"revision": self.files.commit or model["revision"]}}

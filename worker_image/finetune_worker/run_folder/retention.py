@@ -1,0 +1,45 @@
+"""Which steps are saved whatever the clock says, and which checkpoints are kept besides the newest."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from finetune_api.spec import Spec
+from finetune_worker.run_folder.manifest import CheckpointName
+from finetune_worker.run_folder.metrics import evaluated_steps
+from finetune_worker.run_folder.store import Store
+
+SNAPSHOTS = "snapshots"
+
+
+def snapshot_folder(step: int) -> str:
+    return f"{SNAPSHOTS}/step-{step:08}"
+
+
+def best_of(names: Iterable[CheckpointName], history: bytes) -> CheckpointName | None:
+    """The one with the lowest evaluation loss, if any has been evaluated."""
+    losses = {record.step: record.eval_loss for record in evaluated_steps(history)}
+    evaluated = (name for name in names if name.step in losses)
+    return min(evaluated, key=lambda name: (losses[name.step], -name.step, -name.writer), default=None)
+
+
+@dataclass(frozen=True)
+class Retention:
+    spec: Spec
+    store: Store
+
+    @property
+    def periods(self) -> list[int]:
+        spec = self.spec
+        evaluations = spec.evaluation.every_steps if spec.evaluation.keep_best else None
+        return list(filter(None, (spec.checkpoint.every_steps, evaluations, spec.output.snapshot_every_steps)))
+
+    def lacks_snapshot(self, name: CheckpointName) -> bool:
+        every = self.spec.output.snapshot_every_steps
+        # An export writes this file last.
+        last = "adapter_config.json" if self.spec.trains_adapter else "config.json"
+        return bool(every and name.step % every == 0) and not self.store.exists(f"{snapshot_folder(name.step)}/{last}")
+
+    def kept(self, newest_first: list[CheckpointName], history: bytes) -> set[CheckpointName]:
+        kept = {*newest_first[: self.spec.checkpoint.keep], *filter(self.lacks_snapshot, newest_first)}
+        best = best_of(newest_first, history) if self.spec.evaluation.keep_best else None
+        return kept | {best} if best else kept

@@ -1,0 +1,43 @@
+"""Loadable models along the way. Rank 0 makes them of checkpoints, in a thread that training never waits for."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+from finetune_worker.run_folder.checkpoint_reader import CheckpointReader
+from finetune_worker.run_folder.manifest import CheckpointName, Damage
+from finetune_worker.run_folder.outputs import Outputs
+from finetune_worker.run_folder.retention import snapshot_folder
+from finetune_worker.run_folder.shelf import Shelf
+
+log = logging.getLogger(__name__)
+
+
+class Snapshots:
+    """A checkpoint is kept until its snapshot is whole, so whatever cuts one short only puts it off."""
+
+    def __init__(self, outputs: Outputs, shelf: Shelf) -> None:
+        self._outputs, self._shelf = outputs, shelf
+        self._thread = ThreadPoolExecutor(max_workers=1)
+
+    def catch_up_in_background(self, newest: CheckpointName) -> None:
+        def guarded() -> None:
+            try:
+                self._catch_up(newest)
+            except Exception:
+                log.exception("A snapshot was not written. It will be tried again after the next save.")
+
+        if self._shelf.retention.spec.output.snapshot_every_steps:
+            self._thread.submit(guarded)
+
+    def catch_up(self, newest: CheckpointName) -> None:
+        self._thread.submit(self._catch_up, newest).result()
+
+    def _catch_up(self, newest: CheckpointName) -> None:
+        for name in filter(self._shelf.retention.lacks_snapshot, reversed(self._shelf.usable(newest))):
+            folder = snapshot_folder(name.step)
+            try:
+                self._outputs.export(CheckpointReader(self._outputs.store, name), folder)
+            except Damage as damage:
+                self._outputs.clear(folder)
+                self._shelf.damaged.add(name)
+                log.warning("%s cannot be made of %s, which is damaged: %s.", folder, name.folder, damage)
