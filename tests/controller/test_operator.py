@@ -96,8 +96,8 @@ def test_one_of_two_replicas_leads_and_hands_over_when_it_is_stopped(control_pla
     with running_operator(control_plane.kubeconfig, **settings) as first:
         first.wait_until_it_leads()
         with running_operator(control_plane.kubeconfig, **settings) as second:
-            asked = {"name": "finetune_operator_api_requests_total", "method": "GET", "code": "200"}
-            wait_for(lambda: second.is_up and second.samples(**asked), "the second replica to read the lease")
+            calls, read = "finetune_operator_api_requests_total", {"method": "GET", "code": "200"}
+            wait_for(lambda: second.is_up and second.samples(calls, **read), "the second replica to read the lease")
             assert (second.leads, second.writes) == (False, 0)
             first.process.terminate()
             assert first.process.wait(timeout=30) == 0

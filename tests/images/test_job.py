@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.images, pytest.mark.timeout(3600)]
 
 
 def enforce_restricted_profile(cluster, namespace):
-    cluster.kubectl("label", "namespace", namespace, "pod-security.kubernetes.io/enforce=restricted")
+    cluster.kubectl("label", "--overwrite", "namespace", namespace, "pod-security.kubernetes.io/enforce=restricted")
     plain = cluster.kubectl("run", "plain", "--image=none", "--dry-run=server", namespace=namespace, check=False)
     assert 'violates PodSecurity "restricted' in plain.stderr
 

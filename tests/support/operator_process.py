@@ -17,7 +17,7 @@ class Operator:
     def __init__(self, process, port):
         self.process, self.port = process, port
 
-    def samples(self, name, **labels):
+    def samples(self, name, /, **labels):
         with build_opener(ProxyHandler({})).open(f"http://{LOOPBACK}:{self.port}/metrics", timeout=30) as page:
             families = text_string_to_metric_families(page.read().decode())
         samples = (sample for family in families for sample in family.samples)

@@ -54,7 +54,7 @@ class WatchProxy:
         upstream = self._config["clusters"][0]["cluster"]
         trust = ssl.create_default_context(cadata=b64decode(upstream["certificate-authority-data"]).decode())
         headers = {name: request.headers[name] for name in ("Authorization", "Content-Type") if name in request.headers}
-        options = {"headers": headers, "data": await request.read(), "ssl": trust}
+        options = {"headers": headers, "data": await request.read() or None, "ssl": trust}
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session,
             session.request(request.method, upstream["server"] + request.raw_path, **options) as answer,
