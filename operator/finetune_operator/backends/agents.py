@@ -36,6 +36,12 @@ class AgentClient:
     def poll_seconds(self) -> float:
         return max(self._progress_seconds, min(_LONGEST_POLL_SECONDS, self.followed // _POLLS_PER_SECOND))
 
+    def draw_wait(self, after_a_change: bool) -> float:
+        """Many agents may change together, as for a new leader. Their progress must not then come in waves."""
+        if after_a_change and self.followed > _POLLS_PER_SECOND:
+            return random.uniform(self._progress_seconds, self._progress_seconds + self.poll_seconds)
+        return self.poll_seconds * random.uniform(1, 1.2)
+
     @property
     def change_seconds(self) -> float:
         return min(_CHANGE_SECONDS, self._progress_seconds / 10)
@@ -75,19 +81,20 @@ class Agents:
 
     async def _poll(self, name: str, host: str, port: int) -> None:
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/status"
-        client, failing_since, earned_at = self._client, None, 0.0
+        client, failing_since, earned_at, has_changed = self._client, None, 0.0, True
         while True:
-            # Polls that began together drift apart. After a failure, any answer is news.
-            asked_at, wait = time.monotonic(), 0 if failing_since else client.poll_seconds * random.uniform(1, 1.2)
+            # After a failure, any answer is news.
+            asked_at, wait = time.monotonic(), 0 if failing_since else client.draw_wait(has_changed)
+            last = self.reports.get(name)
             try:
-                report = await client.fetch(url, self.reports.get(name), wait)
+                report = await client.fetch(url, last, wait)
             except (aiohttp.ClientError, TimeoutError, ValueError) as error:
                 failing_since = failing_since or min(time.monotonic(), asked_at + wait)
                 if (failing := time.monotonic() - failing_since) >= _PATIENCE_SECONDS:
                     self._note_silence(name, url, answers=isinstance(error, ValueError))
                 await asyncio.sleep(min(0.1 + failing / 10, max(1, client.poll_seconds / 5)))
                 continue
-            failing_since = None
+            failing_since, has_changed = None, not last or last.revision != report.revision
             if self.unreachable.pop(name, None) or report != self.reports.get(name):
                 self.reports[name] = report
                 self._wake()
