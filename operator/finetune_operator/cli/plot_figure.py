@@ -1,0 +1,75 @@
+"""The picture that `finetune plot` makes."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+from finetune_operator.cli.plot_curves import Curves, Values
+
+# More steps than this are drawn in groups, as their mean and their range, so that one step's spike still shows.
+_MOST_POINTS = 600
+_MOST_DOTS = 50
+# A gradient norm that spans more than this factor gets a logarithmic scale.
+_WIDEST_LINEAR = 50
+_LINE, _EVALUATION, _INTERRUPTION, _SKIPPED = "#0072b2", "#009e73", "#d55e00", "#555555"
+
+
+def draw(curves: Curves, title: str) -> Figure:
+    figure = Figure(figsize=(9, 6.5), dpi=150, layout="constrained")
+    panels = loss, norm, speed = figure.subplots(3, sharex=True, height_ratios=(2, 1, 1))
+    figure.suptitle(f"{title}: {curves.summary}", parse_math=False)
+    _curve(loss, curves.steps, curves.loss, "Loss", label="training loss")
+    _curve(norm, curves.steps, curves.grad_norm, "Gradient norm")
+    _curve(speed, curves.steps, curves.tokens_per_second, "Tokens per second")
+    if (evaluated := ~np.isnan(curves.eval_loss)).any():
+        marker = "o" if evaluated.sum() <= _MOST_DOTS else ""
+        points = curves.steps[evaluated], curves.eval_loss[evaluated]
+        loss.plot(*points, color=_EVALUATION, marker=marker, markersize=4, label="evaluation loss", zorder=4)
+    if len(norms := curves.grad_norm[curves.grad_norm > 0]) and norms.max() > _WIDEST_LINEAR * norms.min():
+        norm.set_yscale("log")
+    if len(skipped := _distinct(curves.steps[np.isnan(curves.grad_norm)], curves)):
+        where, label = norm.get_xaxis_transform(), "update skipped (fp16 overflow)"
+        norm.plot(skipped, np.full_like(skipped, 0.94), "x", color=_SKIPPED, markersize=4, transform=where, label=label)
+    _mark_interruptions(panels, _distinct(curves.interrupted_after, curves) + 0.5)
+    speed.set(xlabel="Step", ylim=(0, 1.05 * speed.get_ylim()[1]))
+    margin = max(1, 0.01 * len(curves.steps))
+    speed.set_xlim(curves.steps.min() - margin, curves.steps.max() + margin)
+    speed.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=(1, 2, 5, 10)))
+    for axis in (speed.xaxis, speed.yaxis):
+        axis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
+    figure.align_ylabels()
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def _curve(panel: Axes, steps: Values, values: Values, name: str, label: str | None = None) -> None:
+    panel.set_ylabel(name)
+    panel.grid(axis="y", alpha=0.25)
+    panel.spines[["top", "right"]].set_visible(False)
+    known = ~np.isnan(values)
+    steps, values = steps[known], values[known]
+    if len(steps) > _MOST_POINTS:
+        starts = np.arange(0, len(steps), -(-len(steps) // _MOST_POINTS))
+        sizes = np.diff(starts, append=len(steps))
+        lowest, highest = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+        steps, values = np.add.reduceat(steps, starts) / sizes, np.add.reduceat(values, starts) / sizes
+        panel.fill_between(steps, lowest, highest, color=_LINE, alpha=0.25, linewidth=0.5, zorder=2)
+    marker = "o" if len(steps) <= _MOST_DOTS else ""
+    panel.plot(steps, values, color=_LINE, linewidth=1.2, marker=marker, markersize=3, label=label, zorder=3)
+
+
+def _mark_interruptions(panels: list[Axes], places: Values) -> None:
+    # Fainter when there are many, which would hide the curves.
+    alpha = float(np.clip(20 / max(1, len(places)), 0.25, 0.9))
+    for panel in panels if len(places) else ():
+        marks = panel.vlines(places, 0, 1, transform=panel.get_xaxis_transform(), alpha=alpha, zorder=1)
+        marks.set(color=_INTERRUPTION, linestyle="dashed", linewidth=0.9)
+        if panel is panels[0]:
+            marks.set_label("interruption")
+
+
+def _distinct(marked: Values, curves: Curves) -> Values:
+    """Leaves out marks that would fall on the same pixel, which only swell a vector file."""
+    _, firsts = np.unique(marked * 4 * _MOST_POINTS // max(1, curves.steps.max()), return_index=True)
+    return marked[firsts]
