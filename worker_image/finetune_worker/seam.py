@@ -68,13 +68,13 @@ class Strategy(ABC):
         Every rank gets the same number of batches. The detached scalars returned add up to the loss over all ranks.
         """
 
+    @abstractmethod
     def measure(self, batches: Sequence[MicroBatch], measure: Measure) -> Tensor:
         """Runs forward passes with no dropout and no gradient, between steps. Later steps do not notice.
 
         Every rank gets the same number of batches. The vectors returned add up to `measure`'s over all data ranks.
         A rank that has called `measure` for none of them may return a scalar zero.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def update(self, learning_rate: float, loss_scale: float) -> float:

@@ -13,6 +13,11 @@ def pick(logits: Tensor, targets: Tensor) -> Tensor:
     return -torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none")
 
 
+def judge(logits: Tensor, targets: Tensor) -> Tensor:
+    """[targets, 2]: each one's log-probability, and 1 if it is the likeliest token."""
+    return torch.stack([pick(logits, targets), (logits.argmax(-1) == targets).float()], dim=1)
+
+
 def in_chunks(score: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, targets: Tensor, vocabulary: int) -> Tensor:
     """`score(hidden, targets)` a few rows at a time. All chunks but the last are computed again going backward."""
     rows = max(1, _CHUNK_LOGITS[hidden.device.type] // vocabulary)

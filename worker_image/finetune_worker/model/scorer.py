@@ -22,6 +22,7 @@ class Scorer(torch.nn.Module):
         self._own_attention = model.config._attn_implementation
         self._vocabulary = model.config.get_text_config().vocab_size
         self._batch: MicroBatch | None = None
+        self._read = head.pick
         output_layer = model.get_output_embeddings()
         if output_layer is None:
             raise InvalidModel(f"{model.config.model_type} models have no output layer that transformers can name.")
@@ -32,9 +33,11 @@ class Scorer(torch.nn.Module):
         self.packs = packs
         self.model.set_attn_implementation(attention.IMPLEMENTATION if packs else self._own_attention)
 
-    def forward(self, batch: MicroBatch) -> Tensor:
+    def forward(self, batch: MicroBatch, judges: bool = False) -> Tensor:
+        """As `head.pick`, or as `head.judge`."""
+        self._read = head.judge if judges else head.pick
         logits = self.logits(batch)
-        return logits[:, 0] if self.chunks_head else head.pick(logits, batch.targets)
+        return logits.squeeze(1) if self.chunks_head else self._read(logits, batch.targets)
 
     def logits(self, batch: MicroBatch) -> Tensor:
         """The model's output at the supervised places only."""
@@ -48,8 +51,9 @@ class Scorer(torch.nn.Module):
         hidden = hidden[:, self._batch.predictors]
         if not self.chunks_head:
             return self._project(hidden)
+        scores = head.in_chunks(self._score, hidden[0], self._batch.targets, self._vocabulary)
         # A copy, because FSDP warns of an output that is a view.
-        return head.in_chunks(self._score, hidden[0], self._batch.targets, self._vocabulary)[None, :, None].clone()
+        return (scores if scores.ndim == 2 else scores[:, None])[None].clone()
 
     def _score(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return head.pick(self._project(hidden), targets)
+        return self._read(self._project(hidden), targets)

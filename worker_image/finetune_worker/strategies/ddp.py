@@ -12,10 +12,11 @@ from finetune_worker import heartbeat
 from finetune_worker.boxes import Box
 from finetune_worker.data.batches import MicroBatch
 from finetune_worker.model.blueprint import allocate, tensor_name
+from finetune_worker.model.measuring import measure_each
 from finetune_worker.model.probe import choose_path
 from finetune_worker.model.scorer import Scorer
 from finetune_worker.optim.adamw import AdamW
-from finetune_worker.seam import LossFunction, Setup, Strategy
+from finetune_worker.seam import LossFunction, Measure, Setup, Strategy
 
 
 class Ddp(Strategy):
@@ -55,6 +56,10 @@ class Ddp(Strategy):
             losses.append(loss.detach())
             heartbeat.beat()
         return torch.stack(losses).sum()
+
+    def measure(self, batches: Sequence[MicroBatch], measure: Measure) -> Tensor:
+        scorer = self._model.module
+        return measure_each(scorer, scorer, batches, measure, self.setup.group.device)
 
     def update(self, learning_rate: float, loss_scale: float) -> float:
         gradients = [weight.grad for weight in self._trainable]

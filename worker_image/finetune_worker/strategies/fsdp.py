@@ -14,10 +14,11 @@ from finetune_worker import heartbeat
 from finetune_worker.boxes import Box
 from finetune_worker.data.batches import MicroBatch
 from finetune_worker.model.blueprint import layers_of, tensor_name
+from finetune_worker.model.measuring import measure_each
 from finetune_worker.model.probe import choose_path
 from finetune_worker.model.scorer import Scorer
 from finetune_worker.optim.adamw import AdamW
-from finetune_worker.seam import LossFunction, Setup, Strategy
+from finetune_worker.seam import LossFunction, Measure, Setup, Strategy
 
 
 class Fsdp(Strategy):
@@ -34,9 +35,7 @@ class Fsdp(Strategy):
         self._scorer = Scorer(self._model)
         choose_path(self._scorer, setup)
         self.packs = self._scorer.packs
-        # With no backward pass to free them, the probe's gathered weights would outlive a checkpoint's loading.
-        for unit in self._units:
-            unit.reshard()
+        self._reshard()
 
         # Only now: the first forward pass may move a shard to other storage.
         self._trainable = {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
@@ -62,6 +61,11 @@ class Fsdp(Strategy):
             owner, _, attribute = name.rpartition(".")
             setattr(self._model.get_submodule(owner), attribute, buffer.to(device))
 
+    def _reshard(self) -> None:
+        """With no backward pass to free them, gathered weights would stay, and outlive a checkpoint's loading."""
+        for unit in self._units:
+            unit.reshard()
+
     @staticmethod
     def shards_weights(settings: how.Strategy) -> bool:
         return settings.fsdp.sharding != "none"
@@ -76,6 +80,11 @@ class Fsdp(Strategy):
             losses.append(loss.detach())
             heartbeat.beat()
         return torch.stack(losses).sum()
+
+    def measure(self, batches: Sequence[MicroBatch], measure: Measure) -> Tensor:
+        sums = measure_each(self._scorer, self._scorer, batches, measure, self.setup.group.device)
+        self._reshard()
+        return sums
 
     def update(self, learning_rate: float, loss_scale: float) -> float:
         gradients = [None if weight.grad is None else weight.grad.to_local() for weight in self._trainable.values()]

@@ -11,10 +11,11 @@ from finetune_worker import heartbeat
 from finetune_worker.boxes import KINDS, Box, flat_range, state_name
 from finetune_worker.data.batches import MicroBatch
 from finetune_worker.model.blueprint import tensor_name
+from finetune_worker.model.measuring import measure_each
 from finetune_worker.model.probe import choose_path
 from finetune_worker.model.scorer import Scorer
 from finetune_worker.optim.adamw import start_moments, torch_adamw
-from finetune_worker.seam import LossFunction, Setup, Strategy
+from finetune_worker.seam import LossFunction, Measure, Setup, Strategy
 from finetune_worker.strategies.deepspeed.config import config_for
 from finetune_worker.strategies.deepspeed.library import Engine, join
 from finetune_worker.strategies.deepspeed.stages import Partitioned, Replicated
@@ -63,6 +64,9 @@ class DeepSpeed(Strategy):
             losses.append(loss.detach())
             heartbeat.beat()
         return torch.stack(losses).sum()
+
+    def measure(self, batches: Sequence[MicroBatch], measure: Measure) -> Tensor:
+        return measure_each(self._engine.module, self._engine, batches, measure, self.setup.group.device)
 
     def update(self, learning_rate: float, loss_scale: float) -> float:
         for group in self._adamw.param_groups:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor
@@ -39,8 +40,8 @@ class Stage(GPTModel):
         self.own_tokens = max(0, min(share, source.vocab_size - share * self.tp_group.rank()))
         self.to(setup.group.device)
 
-    def forward(self, batch: MicroBatch) -> Tensor:
-        """The targets' log-probabilities on the last stage, and the hidden states on the others."""
+    def forward(self, batch: MicroBatch, judges: bool = False) -> Tensor:
+        """As `head.pick` or `head.judge` on the last stage, and the hidden states on the others."""
         # Tensor ranks divide the tokens equally between layers. The spare ones form a sequence that nothing reads.
         spare = -len(batch.ids) % self.tp_group.size()
         ids, positions = pad(batch.ids, (0, spare)), pad(batch.positions, (0, spare))
@@ -54,7 +55,7 @@ class Stage(GPTModel):
             return hidden
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
         share = self.vocab_size // self.tp_group.size()
-        return head.in_chunks(self._score, hidden[batch.predictors, 0], batch.targets, share)
+        return head.in_chunks(self._judge if judges else self._pick, hidden[batch.predictors, 0], batch.targets, share)
 
     def _embed(self, ids: Tensor) -> Tensor:
         hidden = self.embedding(ids[None], position_ids=None)
@@ -67,9 +68,29 @@ class Stage(GPTModel):
         is_padding = ids.chunk(self.tp_group.size())[self.tp_group.rank()] == self._padding_id
         return torch.where(is_padding[:, None, None], hidden.detach(), hidden)
 
-    def _score(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def _pick(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return -tensor_parallel.vocab_parallel_cross_entropy(self._logits(hidden), targets)
+
+    def _judge(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        logits = self._logits(hidden)
+        # First, as the cross-entropy overwrites the logits.
+        is_likeliest = self._likeliest(logits) == targets
+        log_probs = -tensor_parallel.vocab_parallel_cross_entropy(logits, targets)
+        return torch.stack([log_probs, is_likeliest.float()], dim=1)
+
+    def _likeliest(self, logits: Tensor) -> Tensor:
+        """Over all tensor ranks. Of equal logits the first wins, as in `argmax`."""
+        own_best, places = logits.max(-1)
+        best = own_best.to(torch.float32, copy=True)
+        dist.all_reduce(best, dist.ReduceOp.MAX, self.tp_group)
+        tokens = torch.where(own_best == best, places + self.tp_group.rank() * logits.shape[1], self.vocab_size)
+        dist.all_reduce(tokens, dist.ReduceOp.MIN, self.tp_group)
+        return tokens
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        """For this rank's share of the vocabulary."""
         tied = self.share_embeddings_and_output_weights
         logits = linear(hidden, self.shared_embedding_or_output_weight() if tied else self.output_layer.weight)
         if self.own_tokens < logits.shape[1]:
             logits[:, self.own_tokens :] = -torch.inf
-        return -tensor_parallel.vocab_parallel_cross_entropy(logits, targets)
+        return logits

@@ -1,6 +1,7 @@
 """Builds a rank's stage, and drives it through Megatron's pipeline schedule."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from finetune_api import how
 from finetune_worker import heartbeat
 from finetune_worker.boxes import Box
 from finetune_worker.data.batches import MicroBatch
-from finetune_worker.seam import LossFunction, Setup, Strategy
+from finetune_worker.model import measuring
+from finetune_worker.seam import LossFunction, Measure, Setup, Strategy
 from finetune_worker.strategies.megatron import adapters, families, layout, limits, runtime
 from finetune_worker.strategies.megatron.optimizer import Optimizer
 from finetune_worker.strategies.megatron.placement import Spread
@@ -53,19 +55,32 @@ class Megatron(Strategy):
         return not settings.parallelism.divides(1)
 
     def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
+        runtime.seed_step(self.setup.group.rank)
+        losses = self._run(batches, loss_of, judges=False)
+        finalize_model_grads([self._model])
+        return losses
+
+    def measure(self, batches: Sequence[MicroBatch], measure: Measure) -> Tensor:
+        # Megatron forks its random streams even where nothing is drawn, and there may have been no step to make them.
+        with measuring.evaluating(self._model, self.setup.group.device):
+            runtime.seed_step(self.setup.group.rank)
+            return self._run(batches, partial(measuring.apply, measure), judges=True)
+
+    def _run(self, batches: Sequence[MicroBatch], value_of: LossFunction, judges: bool) -> Tensor:
+        """The sum of the passes' values. Unless it `judges`, each is a loss and has a backward pass."""
+
         def forward(remaining: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
             heartbeat.beat()
             batch = next(remaining)
 
-            def loss_and_report(log_probs: Tensor) -> tuple[Tensor, int, Tensor]:
-                loss = loss_of(log_probs, batch)
-                # The count of tokens is for Megatron to divide by, which the loss has already done.
-                return loss, 0, loss.detach()
+            def value_and_report(scores: Tensor) -> tuple[Tensor, int, Tensor]:
+                value = value_of(scores, batch)
+                # The count of tokens is for Megatron to divide by, which a loss has already done.
+                return value, 0, value.detach()
 
-            return model(batch), loss_and_report
+            return model(batch, judges), value_and_report
 
-        runtime.seed_step(self.setup.group.rank)
-        losses = get_forward_backward_func()(
+        values = get_forward_backward_func()(
             forward_step_func=forward,
             data_iterator=iter(batches),
             model=self._model,
@@ -73,12 +88,11 @@ class Megatron(Strategy):
             # Unused, as the stages tell each other the shape of each pass.
             seq_length=1,
             micro_batch_size=1,
+            forward_only=judges,
         )
-        finalize_model_grads([self._model])
-        # Only the last stage has losses, and all its tensor ranks have the same.
-        if losses and parallel_state.get_tensor_model_parallel_rank() == 0:
-            return torch.stack(losses).sum()
-        return torch.zeros((), device=self.setup.group.device)
+        # Only the last stage has values, and all its tensor ranks have the same.
+        counted = values if parallel_state.get_tensor_model_parallel_rank() == 0 else []
+        return measuring.total(counted, self.setup.group.device)
 
     def update(self, learning_rate: float, loss_scale: float) -> float:
         return self._optimizer.update(learning_rate, loss_scale)

@@ -10,10 +10,11 @@ from finetune_worker import heartbeat
 from finetune_worker.boxes import Box
 from finetune_worker.data.batches import MicroBatch
 from finetune_worker.model.blueprint import tensor_name
+from finetune_worker.model.measuring import measure_each
 from finetune_worker.model.probe import choose_path
 from finetune_worker.model.scorer import Scorer
 from finetune_worker.optim.adamw import AdamW
-from finetune_worker.seam import LossFunction, Setup, Strategy
+from finetune_worker.seam import LossFunction, Measure, Setup, Strategy
 from finetune_worker.strategies.megatron_fsdp import on_cpu
 from finetune_worker.strategies.megatron_fsdp.buffers import Buffers
 from finetune_worker.strategies.megatron_fsdp.sharding import shard
@@ -62,6 +63,9 @@ class MegatronFsdp(Strategy):
         self._engine.synchronize_gradient_reduce()
         return torch.stack(losses).sum()
 
+    def measure(self, batches: Sequence[MicroBatch], measure: Measure) -> Tensor:
+        return measure_each(self._engine.module, self._score, batches, measure, self.setup.group.device)
+
     def update(self, learning_rate: float, loss_scale: float) -> float:
         norm = self._optimizer.update(self._gradients, learning_rate, loss_scale)
         self._engine.zero_grad_buffer()
@@ -75,10 +79,10 @@ class MegatronFsdp(Strategy):
         self._optimizer.restored(updates)
         self._publish()
 
-    def _score(self, batch: MicroBatch) -> Tensor:
+    def _score(self, batch: MicroBatch, judges: bool = False) -> Tensor:
         # The engine gathers these when their own module is called, but LoRA reads some without calling it.
         self._engine.all_gather_and_wait_parameters_ready(self._outside_units, prefetch=False)
-        return self._engine(batch)
+        return self._engine(batch, judges)
 
     def _publish(self) -> None:
         """Makes the next pass gather the master weights' present values. Frozen weights stay as they are."""

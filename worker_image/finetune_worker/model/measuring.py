@@ -1,0 +1,47 @@
+"""What `Strategy.measure` has in common under all engines."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from finetune_worker import heartbeat
+from finetune_worker.data.batches import MicroBatch
+from finetune_worker.seam import Measure
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
+    # Some models draw random numbers even without dropout.
+    with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        model.eval()
+        try:
+            yield
+        finally:
+            model.train()
+
+
+def apply(measure: Measure, judged: Tensor, batch: MicroBatch) -> Tensor:
+    """`judged` is what `head.judge` gives."""
+    return measure(judged[:, 0], judged[:, 1].bool(), batch)
+
+
+def total(vectors: Sequence[Tensor], device: torch.device) -> Tensor:
+    return torch.stack(list(vectors)).sum(0) if vectors else torch.zeros((), device=device)
+
+
+def measure_each(
+    model: torch.nn.Module,
+    run: Callable[..., Tensor],
+    batches: Sequence[MicroBatch],
+    measure: Measure,
+    device: torch.device,
+) -> Tensor:
+    """`run` calls the scorer `model`, through an engine's wrapper if it has one."""
+    vectors = []
+    with evaluating(model, device):
+        for batch in batches:
+            vectors.append(apply(measure, run(batch, judges=True), batch))
+            heartbeat.beat()
+    return total(vectors, device)
