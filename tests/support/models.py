@@ -4,8 +4,14 @@ import json
 import random
 
 import torch
+from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from finetune_worker.model.libraries import bitsandbytes
+
+# Before the tests' own calls of PEFT import it, which would ask the Hub for a kernel.
+bitsandbytes()
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -53,6 +59,18 @@ def save_tiny_model(folder, family="llama", dtype=torch.float32, template=CHAT_T
             weight.data += torch.randn_like(weight) * 0.1
     model.to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_adapter(folder, base, config=None, **lora):
+    """As PEFT saves one that has been trained: none of its tensors has its initial value."""
+    torch.manual_seed(1)
+    config = config or LoraConfig(**{"task_type": "CAUSAL_LM", "r": 2, "target_modules": ["q_proj", "v_proj"], **lora})
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += torch.randn_like(weight) * 0.05
+    model.save_pretrained(folder)
     return folder
 
 

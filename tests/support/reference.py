@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, get_scheduler
 
 from finetune_api.spec import Spec
 from finetune_worker.boxes import Box
@@ -57,11 +57,13 @@ def _with_adapter(model, spec):
     layers = [name for name in layers if layer_is_targeted(name, spec.lora.targets)]
     experts = [name for name in experts if layer_is_targeted(name, spec.lora.targets)]
     config = LoraConfig(
-        r=spec.lora.rank, lora_alpha=spec.lora.alpha, target_modules=layers, target_parameters=experts or None
+        r=spec.lora.rank, lora_alpha=spec.lora.alpha, target_modules=layers, target_parameters=experts or None,
+        modules_to_save=list(spec.lora.also_train) or None,
+        ensure_weight_tying=model.config.tie_word_embeddings and bool({"embed_tokens", "lm_head"} & {*spec.lora.also_train}),
     )
     model = get_peft_model(model, config)
     for name, weight in model.named_parameters():
-        if weight.requires_grad:
+        if ".lora_" in name:
             name = name.removeprefix("base_model.model.").replace(".default", "")
             fill_initial(Box.whole(name, weight.data), weight.shape, spec.training.seed)
     return model
@@ -71,14 +73,29 @@ def layer_is_targeted(name, targets):
     return name != "lm_head" and ("all-linear" in targets or name.rpartition(".")[2] in targets)
 
 
+def _initial_model(spec):
+    options = {"dtype": torch.float32, "trust_remote_code": spec.model.trust_remote_code}
+    if spec.model.quantization == "nf4":
+        four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        options |= {"quantization_config": four_bits, "device_map": "cpu"}
+    model = AutoModelForCausalLM.from_pretrained(spec.model.path, **options)
+    if spec.model.adapter:
+        return PeftModel.from_pretrained(model, spec.model.adapter.path, is_trainable=True)
+    return _with_adapter(model, spec) if spec.lora else model
+
+
+@torch.no_grad()
+def logits(model):
+    return model.eval()(input_ids=torch.arange(64).view(2, 32) * 37 % 256, use_cache=False).logits
+
+
 @functools.cache
 def _plain_run(spec_json):
     spec = Spec.model_validate(json.loads(spec_json))
     assert not spec.data.shuffle
     training = spec.training
     tokenizer = AutoTokenizer.from_pretrained(spec.model.path)
-    model = AutoModelForCausalLM.from_pretrained(spec.model.path, dtype=torch.float32).train()
-    model = _with_adapter(model, spec) if spec.lora else model
+    model = _initial_model(spec).train()
     lines = Path(spec.data.train[0].path).read_text(encoding="utf-8").splitlines()
     samples = [_sample(tokenizer, json.loads(line)["messages"]) for line in lines]
     epoch = [samples[start : start + training.batch_size] for start in range(0, len(samples), training.batch_size)]

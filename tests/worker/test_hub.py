@@ -1,5 +1,11 @@
-"""What each answer of the Hub means for a job, against a Hub on loopback."""
+"""What is fetched from the Hub, and what each of its answers means for a job, against a Hub on loopback."""
 
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -10,18 +16,63 @@ from finetune_api.what import Model
 from finetune_worker.errors import HubUnavailable, InvalidModel
 from finetune_worker.model.files import locate
 from finetune_worker.places import Inputs
+from finetune_worker.run_folder.identity import Pins
+
+TOKEN = "hf_test"
+MODEL = dict.fromkeys(["config.json", "tokenizer.json", "model.safetensors", "pytorch_model.bin", "code.py"], "{}")
+ADAPTER = dict.fromkeys(["adapter_config.json", "adapter_model.safetensors", "optimizer.pt"], "{}")
+OLD, NEW = "a" * 40, "b" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Like the real one, it lists a gated repository's files to anyone, and gives them only for the token."""
+
+    def do_GET(self):
+        server = self.server
+        path = self.path.partition("?")[0].removeprefix("/api/models")
+        name, action, revision, file = re.fullmatch(r"/([^/]+/[^/]+)/?(\w*)/?([^/]*)/?(.*)", path).groups()
+        if server.status or name not in server.repositories:
+            return self.answer(server.status or 404)
+        commit = revision if revision in (OLD, NEW) else server.main
+        files = {each: f"{text} {commit}".encode() for each, text in server.repositories[name].items()}
+        hashes = {each: hashlib.sha1(data).hexdigest() for each, data in files.items()}
+        if action == "tree":
+            listed = [{"type": "file", "path": each, "size": len(files[each]), "oid": hashes[each]} for each in files]
+            return self.answer(200, json.dumps(listed).encode())
+        if action != "resolve":
+            about = {"id": name, "sha": commit, "siblings": [{"rfilename": each} for each in files]}
+            return self.answer(200, json.dumps(about).encode())
+        if server.gated and (given := self.headers["Authorization"]) != f"Bearer {TOKEN}":
+            return self.answer(403 if given else 401, headers={"X-Error-Code": "GatedRepo"})
+        return self.answer(200, files[file], {"X-Repo-Commit": commit, "ETag": f'"{hashes[file]}"'})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body=b"", headers=()):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_arguments):
+        pass
 
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    class Refuser(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_error(self.server.status)
-
-    with HTTPServer(("127.0.0.1", 0), Refuser) as server:
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.status, server.gated, server.main = None, False, OLD
+        server.repositories = {"org/model": MODEL, "org/adapter": ADAPTER}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        template = f"{constants.ENDPOINT}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
+        monkeypatch.delenv("HF_TOKEN", raising=False)
         yield server
         server.shutdown()
 
@@ -45,3 +96,81 @@ def test_offline_mode_is_not_waited_for(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(InvalidModel, match="HF_HUB_OFFLINE"):
         locate(Model(name="org/model"), Inputs(str(tmp_path), tmp_path))
+
+
+def fetch(tmp_path, pins=None, weights=True, **model):
+    return locate(Model.model_validate({"name": "org/model", **model}), Inputs(str(tmp_path), tmp_path), pins, weights)
+
+
+def names(files):
+    return {path.name for path in files.folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("options", "more"),
+    [
+        ({"weights": False}, set()),
+        ({}, {"model.safetensors"}),
+        ({"weights": False, "trustRemoteCode": True}, {"code.py"}),
+    ],
+)
+def test_only_what_is_needed_is_fetched(hub, tmp_path, options, more):
+    assert names(fetch(tmp_path, **options)) == {"config.json", "tokenizer.json", *more}
+
+
+def test_pickled_weights_are_fetched_if_there_are_no_others(hub, tmp_path):
+    hub.repositories["org/model"] = {name: text for name, text in MODEL.items() if name != "model.safetensors"}
+    assert "pytorch_model.bin" in names(fetch(tmp_path))
+
+
+def test_a_folder_needs_weights_only_to_train(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    model, inputs = Model(path="."), Inputs(str(tmp_path), tmp_path)
+    assert locate(model, inputs, weights=False).folder == tmp_path
+    with pytest.raises(InvalidModel, match="has no weights"):
+        locate(model, inputs)
+
+
+def test_an_adapter_keeps_its_commit(hub, tmp_path):
+    adapter = {"name": "org/adapter"}
+    assert names(fetch(tmp_path, weights=False, adapter=adapter).adapter) == {"adapter_config.json"}
+    first = fetch(tmp_path, adapter=adapter)
+    assert names(first.adapter) == {"adapter_config.json", "adapter_model.safetensors"}
+    hub.main = NEW
+    assert fetch(tmp_path, Pins(OLD, first.adapter.commit), adapter=adapter).fingerprint() == first.fingerprint()
+    assert fetch(tmp_path, Pins(OLD), adapter=adapter).fingerprint() != first.fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ({"adapter": {"name": "org/typo"}}, "model.adapter.name org/typo .* is not on the Hub"),
+        ({"adapter": {"name": "org/model"}}, "model.adapter.name org/model has no adapter_config.json"),
+        ({"name": "org/adapter"}, "has a PEFT adapter, .* model.adapter"),
+    ],
+)
+def test_a_wrong_name_is_explained(hub, tmp_path, model, message):
+    with pytest.raises(InvalidModel, match=message):
+        fetch(tmp_path, **model)
+
+
+@pytest.mark.parametrize(("token", "cause"), [("", "HF_TOKEN is not set"), ("hf_other", "has no access")])
+def test_a_gated_model_says_what_is_lacking(hub, tmp_path, monkeypatch, token, cause):
+    hub.gated = True
+    monkeypatch.setenv("HF_TOKEN", token)
+    with pytest.raises(InvalidModel, match=f"org/model is gated, and .*{cause}") as refusal:
+        fetch(tmp_path)
+    assert "hf_other" not in str(refusal.value)
+
+
+@pytest.mark.slow
+def test_a_gated_model_is_fetched_with_the_environments_token_and_endpoint(hub, tmp_path):
+    hub.gated = True
+    program = (
+        "from finetune_worker.model.files import Inputs, Model, locate\n"
+        "print(locate(Model(name='org/model'), Inputs('.', None)).commit)"
+    )
+    environment = {"HF_TOKEN": TOKEN, "HF_ENDPOINT": constants.ENDPOINT, "HF_HOME": str(tmp_path / "home")}
+    environment |= {name: value for name, value in os.environ.items() if name == "PYTHONPATH"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True).strip() == OLD
+    assert list(tmp_path.glob(f"home/hub/*/snapshots/{OLD}/model.safetensors"))

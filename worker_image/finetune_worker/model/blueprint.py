@@ -1,37 +1,55 @@
 """The model as every engine sees it: named tensors with shapes and initial values, and no storage of their own."""
 
 import copy
+import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from peft import inject_adapter_in_model
+from peft import LoraConfig, inject_adapter_in_model
 from transformers import AutoModelForCausalLM
 
 from finetune_api.spec import Spec
 from finetune_worker.boxes import Box, Shape
 from finetune_worker.errors import InvalidModel
-from finetune_worker.model import lora, merge
+from finetune_worker.model import libraries, lora, merge, nf4
 from finetune_worker.model.files import ModelFiles
-from finetune_worker.model.settings import load_config, loading
+from finetune_worker.model.names import tensor_name
+from finetune_worker.model.saved_adapter import SavedAdapter
+from finetune_worker.model.settings import load_config, running_code
 from finetune_worker.model.weights import PretrainedWeights
-
-
-def tensor_name(parameter_name: str) -> str:
-    """A parameter's name as in the plain transformers model, or as in PEFT's file if it belongs to the adapter."""
-    if ".lora_" in parameter_name:
-        return parameter_name.replace(".default.", ".")
-    return parameter_name.replace(".base_layer", "")
 
 
 class Blueprint:
     def __init__(self, spec: Spec, files: ModelFiles) -> None:
         self.files = files
         self.config = load_config(files)
-        self._seed = spec.training.seed
+        self._seed, self._quantizes = spec.training.seed, spec.model.quantization == "nf4"
+        self._quantized: dict[str, nf4.Nf4Linear] = {}
         model = self._empty_model()
         self.pretrained = PretrainedWeights(files, model)
-        self.lora = lora.lora_config(spec.lora, model) if spec.lora else None
+        self._saved = SavedAdapter(files, self._empty_model(), self.pretrained) if files.adapter else None
+        # Whether the output layer is a tensor of its own, although config.json ties it to the embedding.
+        self.unties = self.pretrained.breaks_tie or bool(self._saved and self._saved.unties)
+        if self.unties:
+            self.config.tie_word_embeddings = self.config.get_text_config().tie_word_embeddings = False
+            model = self._empty_model()
+            self.pretrained.untie(model)
+
+        self.lora: LoraConfig | None = None
+        self._whole_layers: list[str] = []
+        if self._saved:
+            self.lora, self._whole_layers = self._saved.config, self._saved.whole_layers
+        elif spec.lora:
+            self.lora = lora.lora_config(spec.lora, model)
+            self._whole_layers = list(self.lora.modules_to_save or [])
+        # What an adapter's file has of the layers that train whole: each key, and the tensor that it is.
+        self.whole_tensors = {
+            key: self.pretrained.first_names[key]
+            for layer in self._whole_layers
+            for key in model.get_submodule(layer).state_dict(prefix=f"{layer}.")
+        }
         self._unused: Any = self._adapted(model)
         self.updates = merge.updates_in(model)
         if spec.output.merge:
@@ -43,7 +61,11 @@ class Blueprint:
 
     def fill(self, box: Box) -> None:
         """Writes the initial values of a part of any tensor, trainable or frozen."""
-        if box.name in self.pretrained.pieces:
+        if layer := self._quantized.get(box.name):
+            layer.fill(box, f"{box.name.rpartition('.')[0]}.weight", self.pretrained.fill)
+        elif self._saved and box.name in self._saved.tensors:
+            self._saved.fill(box)
+        elif box.name in self.pretrained.pieces:
             self.pretrained.fill(box)
         else:
             lora.fill_initial(box, self.trainable[box.name], self._seed)
@@ -59,6 +81,8 @@ class Blueprint:
         for name, buffer in model.named_buffers():
             if tensor_name(name) in self.pretrained.pieces:
                 self.fill(Box.whole(tensor_name(name), buffer))
+        if self._quantizes:
+            self._quantized = nf4.quantize(model)
         if checkpoint_activations:
             if not model.supports_gradient_checkpointing:
                 raise InvalidModel(
@@ -68,17 +92,34 @@ class Blueprint:
         return model.train()
 
     def _empty_model(self) -> Any:
-        with loading(self.files, "architecture"), init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=torch.float32)
+        with running_code(self.files, "architecture"), init_empty_weights(include_buffers=False):
+            model = AutoModelForCausalLM.from_config(
+                copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=self.files.trusts_code
+            )
         # Moving a parameter to the meta device makes a new one, which unties it.
         model.tie_weights()
+        if model.get_output_embeddings() is None:
+            raise InvalidModel(f"{self.config.model_type} models have no output layer that transformers can name.")
         return model
 
     def _adapted(self, model: Any) -> Any:
-        if self.lora:
-            with init_empty_weights(include_buffers=False):
-                inject_adapter_in_model(copy.deepcopy(self.lora), model)
+        if not self.lora:
+            return model
+        config = copy.deepcopy(self.lora)
+        config.modules_to_save, config.ensure_weight_tying = None, False
+        if self._whole_layers:
+            config.exclude_modules = _also_excluding(config.exclude_modules, self._whole_layers)
+        with init_empty_weights(include_buffers=False), libraries.injecting():
+            inject_adapter_in_model(config, model)
+        for layer in self._whole_layers:
+            model.get_submodule(layer).requires_grad_()
         return model
+
+
+def _also_excluding(excluded: str | Collection[str] | None, layers: list[str]) -> str:
+    """PEFT's `exclude_modules` as a pattern, with all that lies in these layers. It adapts nothing that it saves."""
+    given = [excluded] if isinstance(excluded, str) else [rf"(.*\.)?{re.escape(name)}" for name in excluded or ()]
+    return "|".join([*given, *(rf"{re.escape(layer)}(\..*)?" for layer in layers)])
 
 
 def allocate(model: torch.nn.Module, device: torch.device) -> None:

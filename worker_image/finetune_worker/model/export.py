@@ -15,13 +15,16 @@ import torch
 from finetune_worker import heartbeat, tensor_file
 from finetune_worker.boxes import Box, Shape, state_name
 from finetune_worker.model.blueprint import Blueprint
+from finetune_worker.model.files import ADAPTER_CONFIG, ModelFiles
 from finetune_worker.model.merge import Merger
+from finetune_worker.model.names import PEFT_PREFIX
 from finetune_worker.model.settings import declared_stop_ids, load_generation_config, load_tokenizer
 from finetune_worker.run_folder.checkpoint_reader import CheckpointReader
 from finetune_worker.run_folder.store import Store
 
 _FILE_BYTES = 5 * 10**9
 _PART_ELEMENTS = 2**23
+_CONFIGS = ("config.json", ADAPTER_CONFIG)
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,13 @@ def export(
     folder: str,
     before_commit: Callable[[], None] = lambda: None,
     merge: bool = False,
+    card: Callable[[bool], str] | None = None,
 ) -> None:
-    """With `merge`, a run that has an adapter gives the whole model with that folded in."""
+    """With `merge`, a run that has an adapter gives the whole model with that folded in.
+
+    `card` is told whether an adapter is written, and gives the README. The configuration is written last, so a folder
+    that has it is whole.
+    """
 
     def fill(box: Box) -> None:
         if box.name in blueprint.trainable:
@@ -65,9 +73,11 @@ def export(
             before_commit()
     with TemporaryDirectory() as scratch:
         _save_settings(blueprint, turn_end_ids, as_adapter, Path(scratch))
+        text = card(as_adapter) if card else _plain_card(blueprint.files, as_adapter)
+        (Path(scratch) / "README.md").write_text(text, encoding="utf-8")
         if len(files) > 1:
             _save_index(files, Path(scratch))
-        for path in sorted(Path(scratch).rglob("*")):
+        for path in sorted(Path(scratch).rglob("*"), key=lambda path: (path.name in _CONFIGS, path)):
             if path.is_file():
                 before_commit()
                 store.write(f"{folder}/{path.relative_to(scratch)}", path.read_bytes())
@@ -78,9 +88,13 @@ def _adapter_files(blueprint: Blueprint) -> dict[str, list[_Entry]]:
         (pieces[0].stored for pieces in blueprint.pretrained.pieces.values()), key=lambda s: math.prod(s.shape)
     )
     entries = [
-        _Entry(f"base_model.model.{name}", shape, largest.dtype, name, (0,) * len(shape))
+        _Entry(f"{PEFT_PREFIX}{name}", shape, largest.dtype, name, (0,) * len(shape))
         for name, shape in blueprint.trainable.items()
+        if name not in blueprint.whole_tensors
     ]
+    for key, name in blueprint.whole_tensors.items():
+        shape, dtype = blueprint.pretrained.shapes[name], blueprint.pretrained.pieces[name][0].stored.dtype
+        entries.append(_Entry(f"{PEFT_PREFIX}{key}", shape, dtype, name, (0,) * len(shape)))
     return {"adapter_model.safetensors": entries}
 
 
@@ -90,7 +104,7 @@ def _model_files(blueprint: Blueprint) -> dict[str, list[_Entry]]:
     size = 0
     for name, pieces in blueprint.pretrained.pieces.items():
         for piece in pieces:
-            entry = _Entry(piece.stored.key, piece.stored.shape, piece.stored.dtype, name, piece.offsets)
+            entry = _Entry(piece.key, piece.stored.shape, piece.stored.dtype, name, piece.offsets)
             if size and size + entry.bytes > _FILE_BYTES:
                 shards.append([])
                 size = 0
@@ -124,11 +138,13 @@ def _save_index(files: dict[str, list[_Entry]], folder: Path) -> None:
 
 def _save_settings(blueprint: Blueprint, turn_end_ids: list[int], as_adapter: bool, folder: Path) -> None:
     files = blueprint.files
+    for path in files.code:
+        shutil.copyfile(path, folder / path.name)
     tokenizer = load_tokenizer(files)
     tokenizer.save_pretrained(folder)
     generation = load_generation_config(files)
     stops = list(dict.fromkeys([*declared_stop_ids(files, tokenizer), *turn_end_ids]))
-    generation.eos_token_id = stops if len(stops) > 1 else stops[0]
+    generation.eos_token_id = stops if len(stops) > 1 else next(iter(stops), None)
     # Otherwise transformers would make it anew from config.json, without the stop tokens.
     generation._from_model_config = False
     # Not `save_pretrained`, which refuses settings that many published models have.
@@ -137,13 +153,16 @@ def _save_settings(blueprint: Blueprint, turn_end_ids: list[int], as_adapter: bo
         adapter = copy.deepcopy(blueprint.lora)
         adapter.base_model_name_or_path, adapter.revision, adapter.inference_mode = files.source, files.commit, True
         adapter.save_pretrained(folder)
+    elif blueprint.unties:
+        config = json.loads((files.folder / "config.json").read_bytes())
+        for section in filter(None, (config, config.get("text_config"))):
+            section["tie_word_embeddings"] = False
+        (folder / "config.json").write_text(json.dumps(config, indent=2))
     else:
         shutil.copyfile(files.folder / "config.json", folder / "config.json")
-    (folder / "README.md").write_text(_model_card(blueprint, as_adapter), encoding="utf-8")
 
 
-def _model_card(blueprint: Blueprint, as_adapter: bool) -> str:
-    files = blueprint.files
+def _plain_card(files: ModelFiles, as_adapter: bool) -> str:
     library, kind = ("peft", "A LoRA adapter for") if as_adapter else ("transformers", "A fine-tuned")
     # The Hub refuses a card whose base model is a folder.
     base = f"base_model: {json.dumps(files.source)}\n" if files.commit else ""

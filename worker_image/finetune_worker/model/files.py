@@ -1,23 +1,29 @@
-"""Finds a model's files, fetching them from the Hub if need be, and fingerprints them."""
+"""Finds a model's files, fetching them if need be, and fingerprints them."""
 
 import fnmatch
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import xxhash
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
 
-from finetune_api.what import Model
+from finetune_api.what import Adapter, Model
 from finetune_worker import heartbeat
-from finetune_worker.errors import HubUnavailable, InvalidModel, JobError, StorageUnavailable, first_line
+from finetune_worker.errors import InvalidModel
+from finetune_worker.model import hub
 from finetune_worker.places import Inputs
 from finetune_worker.run_folder import parent
 from finetune_worker.run_folder.identity import Pins
 
+ADAPTER_CONFIG = "adapter_config.json"
+TEMPLATE = "chat_template.jinja"
+
 _SETTINGS = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
-_SAFETENSORS = "model*.safetensors"
-_PICKLED = "pytorch_model*.bin"
+# With the kind of vocabulary that only a model's own code reads.
+_CODE = ("*.py", "*.tiktoken")
+# Only the first kind that a folder has is read.
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 # Weights of 64 MiB or more are sampled: reading 140 GB at each attempt would cost minutes.
 _SAMPLES, _SAMPLE_BYTES = 1024, 2**16
@@ -33,11 +39,17 @@ class ModelFiles:
     chat_template: str | None = None
     trusts_code: bool = False
 
+    @property
+    def code(self) -> list[Path]:
+        """What may be run."""
+        return self._matching(_CODE) if self.trusts_code else []
+
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128()
-        weights = sorted(self.folder.glob(_SAFETENSORS)) or sorted(self.folder.glob(_PICKLED))
-        settings = sorted(path for pattern in _SETTINGS for path in self.folder.glob(pattern) if _shapes_training(path))
-        for path in (*settings, *weights):
+        paths = [*filter(_shapes_training, self._matching(_SETTINGS)), *self._first_kind(_WEIGHTS), *self.code]
+        if self.adapter:
+            paths += [self.adapter.folder / ADAPTER_CONFIG, *self.adapter._first_kind(_ADAPTER_WEIGHTS)]
+        for path in paths:
             size = path.stat().st_size
             digest.update(f"{path.name} {size}".encode())
             with path.open("rb") as file:
@@ -47,6 +59,12 @@ class ModelFiles:
                     heartbeat.beat()
         return digest.hexdigest()
 
+    def _matching(self, patterns: Sequence[str]) -> list[Path]:
+        return sorted(path for pattern in patterns for path in self.folder.glob(pattern))
+
+    def _first_kind(self, kinds: Sequence[str]) -> list[Path]:
+        return next(filter(None, (self._matching([kind]) for kind in kinds)), [])
+
 
 def _shapes_training(path: Path) -> bool:
     return any(word in path.name for word in ("config", "token", "template", "vocab", "merges", ".model"))
@@ -54,65 +72,66 @@ def _shapes_training(path: Path) -> bool:
 
 def locate(model: Model, inputs: Inputs, pins: Pins | None = None, weights: bool = True) -> ModelFiles:
     """Without `weights`, only the configuration and the tokenizer are fetched or required."""
+    pins = pins or Pins()
+    # The small one first, so that a typo in it does not wait for the model's download.
+    adapter = model.adapter and _locate_adapter(model.adapter, inputs, pins.adapter, weights)
+    patterns, kinds = (*_SETTINGS, *(_CODE if model.trust_remote_code else ())), _WEIGHTS if weights else ()
     if model.name:
-        folder = _download(model.name, (pins and pins.model) or model.revision)
-        files = ModelFiles(folder, model.name, commit=folder.name)
+        field = f"model.name {model.name}"
+        files = _from_hub("model", model.name, pins.model or model.revision, patterns, kinds)
     else:
+        field = f"model.fromJob {model.from_job}" if model.from_job else f"model.path {model.path}"
         path = parent.model_of(model.from_job, inputs) if model.from_job else str(model.path)
-        files = ModelFiles(inputs.folder(path, _needed), inputs.resolve(path))
-    field = "name" if model.name else "fromJob" if model.from_job else "path"
-    _require_model(files, f"model.{field} {model.name or model.from_job or model.path}")
-    return replace(files, chat_template=model.chat_template, trusts_code=model.trust_remote_code)
+        files = _from_path(path, inputs, patterns, kinds)
+
+    names = _names_in(files, field)
+    if "config.json" not in names and ADAPTER_CONFIG in names:
+        raise InvalidModel(
+            f"{field} has a PEFT adapter, not a whole model. Name its base here, and the adapter in model.adapter."
+        )
+    if "config.json" not in names:
+        raise InvalidModel(f"{field} has no config.json. It needs a model as transformers saves it.")
+    if weights and not files._first_kind(kinds):
+        raise InvalidModel(f"{field} has no weights (model.safetensors). It needs a model as transformers saves it.")
+    return replace(files, adapter=adapter, chat_template=model.chat_template, trusts_code=model.trust_remote_code)
 
 
-def _needed(names: list[str]) -> list[str]:
-    weights = fnmatch.filter(names, _SAFETENSORS) or fnmatch.filter(names, _PICKLED)
-    return [*weights, *(name for pattern in _SETTINGS for name in fnmatch.filter(names, pattern))]
+def _locate_adapter(adapter: Adapter, inputs: Inputs, pin: str | None, weights: bool) -> ModelFiles:
+    patterns, kinds = (ADAPTER_CONFIG, TEMPLATE), _ADAPTER_WEIGHTS if weights else ()
+    if adapter.name:
+        field = f"model.adapter.name {adapter.name}"
+        files = _from_hub("model.adapter", adapter.name, pin or adapter.revision, patterns, kinds)
+    else:
+        field = f"model.adapter.path {adapter.path}"
+        files = _from_path(str(adapter.path), inputs, patterns, kinds)
+
+    if ADAPTER_CONFIG not in _names_in(files, field):
+        raise InvalidModel(f"{field} has no {ADAPTER_CONFIG}. It needs an adapter as PEFT saves it, not a whole model.")
+    if weights and not files._first_kind(kinds):
+        raise InvalidModel(f"{field} has no weights ({kinds[0]}). It needs an adapter as PEFT saves it.")
+    return files
 
 
-def _require_model(files: ModelFiles, field: str) -> None:
-    folder = files.folder
+def _from_hub(section: str, name: str, revision: str, patterns: Sequence[str], kinds: Sequence[str]) -> ModelFiles:
+    folder = hub.download(section, name, revision, patterns, kinds)
+    return ModelFiles(folder, name, commit=folder.name)
+
+
+def _from_path(path: str, inputs: Inputs, patterns: Sequence[str], kinds: Sequence[str]) -> ModelFiles:
+    def needed(names: list[str]) -> list[str]:
+        weights: list[str] = next(filter(None, (fnmatch.filter(names, kind) for kind in kinds)), [])
+        return [*weights, *(name for pattern in patterns for name in fnmatch.filter(names, pattern))]
+
+    return ModelFiles(inputs.folder(path, needed), inputs.resolve(path))
+
+
+def _names_in(files: ModelFiles, field: str) -> set[str]:
     try:
-        names = {path.name for path in folder.iterdir()}
+        return {path.name for path in files.folder.iterdir()}
     except (FileNotFoundError, NotADirectoryError):
+        if files.commit:
+            # The Hub's client makes no folder if no file matches.
+            return set()
         raise InvalidModel(f"{field}: there is no such folder (looked for {files.source}). Correct the path.") from None
     except PermissionError:
-        raise InvalidModel(f"{field}: the workers' user may not read {folder}.") from None
-    if "config.json" not in names:
-        holds = "a PEFT adapter, not a whole model" if "adapter_config.json" in names else "no config.json"
-        raise InvalidModel(f"{field} has {holds}. It needs a model as transformers saves it.")
-    if not any(folder.glob(_SAFETENSORS)) and not any(folder.glob(_PICKLED)):
-        raise InvalidModel(f"{field} has no weights (model.safetensors). It needs a model as transformers saves it.")
-
-
-def _download(name: str, revision: str) -> Path:
-    def fetch(revision: str, weights: str) -> Path:
-        patterns = [*_SETTINGS, weights]
-        return Path(str(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")))
-
-    try:
-        with heartbeat.while_data_moves(f"downloading {name}"):
-            folder = fetch(revision, _SAFETENSORS)
-            return folder if any(folder.glob(_SAFETENSORS)) else fetch(folder.name, _PICKLED)
-    except Exception as error:  # The client's transport errors share no base class.
-        raise _download_error(name, revision, error) from None
-
-
-def _download_error(name: str, revision: str, error: BaseException) -> JobError:
-    cause: BaseException | None = error
-    while cause:
-        status = cause.response.status_code if isinstance(cause, HfHubHTTPError) else None
-        if status in (400, 401, 403, 404, 410, 451) or isinstance(cause, HFValidationError):
-            return InvalidModel(
-                f"model.name {name} (revision {revision}) is not on the Hub, or is private or gated"
-                f"{f' (HTTP {status})' if status else ''}. "
-                "Check the name, set HF_TOKEN, or use model.path for a folder."
-            )
-        if isinstance(cause, OfflineModeIsEnabled):
-            break
-        cause = cause.__cause__
-    if cause or (error.__cause__ is None and isinstance(error, FileNotFoundError)):
-        return InvalidModel(f"model.name {name} is not in the model cache, and HF_HUB_OFFLINE forbids downloading it.")
-    if isinstance(error, OSError) and error.filename:
-        return StorageUnavailable(f"The model cache cannot take {name}: {error.strerror} ({error.filename}).")
-    return HubUnavailable(f"{name} cannot be downloaded from the Hub now: {first_line(error)}")
+        raise InvalidModel(f"{field}: the workers' user may not read {files.folder}.") from None

@@ -12,21 +12,30 @@ from finetune_api.what import ALL_LINEAR, Lora
 from finetune_worker import seeds
 from finetune_worker.boxes import Box, Shape
 from finetune_worker.errors import InvalidModel
+from finetune_worker.model import whole_layers
 
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
+# Their fused kernels read the weight of `out_proj` without calling it, so PEFT refuses to adapt it.
+_MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 # Experts keep these two projections in one tensor, so they share an adapter.
 _FUSED, _FUSED_PARTS = "gate_up_proj", {"gate_proj", "up_proj"}
 
 
 def lora_config(lora: Lora, model: Any) -> LoraConfig:
     layers = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D)}
-    projections = [name for name in layers if _is_projection(name)]
+    whole = whole_layers.choose(lora.also_train, model)
+    projections = [name for name in layers if is_projection(name) and not _is_barred(name, model)]
     stacks = [
         name
         for name, weight in model.named_parameters()
-        if weight.ndim == 3 and "experts" in name and _is_projection(name)
+        if weight.ndim == 3 and "experts" in name and is_projection(name)
     ]
-    chosen = _choose(lora.targets, projections + stacks)
+    chosen = {name for name in _choose(lora.targets, projections + stacks) if not whole_layers.lies_in(name, whole)}
+    if not chosen:
+        raise InvalidModel(
+            "lora.alsoTrain has every layer of lora.targets, which leaves none to adapt. "
+            "Name fewer, or leave lora out to train all weights."
+        )
     modules, parameters = [name for name in projections if name in chosen], [name for name in stacks if name in chosen]
     if parameters and lora.dropout:
         raise InvalidModel("lora.dropout cannot apply to experts. Set it to 0, or leave experts out of lora.targets.")
@@ -41,6 +50,8 @@ def lora_config(lora: Lora, model: Any) -> LoraConfig:
         target_modules=sorted(leaves) if short else modules,
         target_parameters=parameters or None,
         fan_in_fan_out=any(isinstance(layers[name], Conv1D) for name in modules),
+        modules_to_save=whole or None,
+        ensure_weight_tying=whole_layers.peft_can_tie(whole, model),
     )
 
 
@@ -48,7 +59,16 @@ def _leaf(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-def _is_projection(name: str) -> bool:
+def _is_barred(name: str, model: Any) -> bool:
+    return _leaf(name) == "out_proj" and model.config.model_type in _MAMBAS
+
+
+def is_plain_linear(layer: Any) -> bool:
+    """Whether it computes a matrix product and nothing else. Falcon's only adds its bias in a step of its own."""
+    return type(layer).forward in (torch.nn.Linear.forward, Conv1D.forward) or type(layer).__name__ == "FalconLinear"
+
+
+def is_projection(name: str) -> bool:
     parts = name.split(".")
     return any(part.isdigit() for part in parts) and not _ROUTERS & set(parts)
 
@@ -61,7 +81,7 @@ def _choose(targets: list[str], candidates: list[str]) -> set[str]:
         )
     chosen = set()
     for target in targets:
-        matches = [name for name in candidates if target == ALL_LINEAR or f".{name}".endswith(f".{target}")]
+        matches = [name for name in candidates if target == ALL_LINEAR or whole_layers.is_named(name, target)]
         matches += fused if target in _FUSED_PARTS else []
         if not matches:
             known = ", ".join(sorted({_leaf(name) for name in candidates}))

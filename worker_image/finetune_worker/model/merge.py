@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import Embedding, LoraLayer
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
@@ -18,8 +18,9 @@ from finetune_worker.errors import InvalidModel
 class Update:
     """What one adapter layer adds to one tensor: scale * B A, for each expert if the tensor is a stack of them."""
 
-    # The start of A's and B's names.
-    layer: str
+    # The names of the adapter's two tensors.
+    a: str
+    b: str
     scale: float
     experts: int
     # Whether the tensor has its inputs first.
@@ -37,11 +38,14 @@ def updates_in(model: Any) -> dict[str, Update]:
             base, attribute = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
             weight = getattr(base, attribute)
             is_stack = weight.ndim == 3
+            factor = "lora_embedding_{}" if isinstance(layer, Embedding) else "lora_{}.weight"
+            inputs_first = isinstance(layer, Embedding) or isinstance(base, Conv1D)
             updates[f"{name.replace('.base_layer', '')}.{attribute}"] = Update(
-                layer=name,
+                a=f"{name}.{factor.format('A')}",
+                b=f"{name}.{factor.format('B')}",
                 scale=layer.scaling["default"],
                 experts=len(weight) if is_stack else 1,
-                transposed=getattr(base, "is_transposed", False) if is_stack else isinstance(base, Conv1D),
+                transposed=getattr(base, "is_transposed", False) if is_stack else inputs_first,
                 shared=users[id(weight)] > 1,
             )
     return updates
@@ -79,7 +83,7 @@ class Merger:
     def _factors(self, update: Update) -> tuple[Tensor, Tensor]:
         """[experts, rows, rank] and [experts, rank, columns]. A tensor's boxes come together, so one pair is kept."""
         if not self._held or self._held[0] != update:
-            a, b = (self._read(f"{update.layer}.lora_{factor}.weight") for factor in "AB")
+            a, b = self._read(update.a), self._read(update.b)
             # PEFT keeps an expert's ranks together in A, but interleaves the experts in B.
             a, b = a.unflatten(0, (update.experts, -1)), b.unflatten(1, (-1, update.experts)).permute(2, 0, 1)
             self._held = (update, a.mT, b.mT) if update.transposed else (update, b, a)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from finetune_worker.data.batches import MicroBatch
-from finetune_worker.errors import InvalidModel
 from finetune_worker.model import attention, head
 
 
@@ -23,9 +22,8 @@ class Scorer(torch.nn.Module):
         self._vocabulary = model.config.get_text_config().vocab_size
         self._batch: MicroBatch | None = None
         self._read = head.pick
+        self._stretching = [module for module in model.modules() if "dynamic" in str(getattr(module, "rope_type", ""))]
         output_layer = model.get_output_embeddings()
-        if output_layer is None:
-            raise InvalidModel(f"{model.config.model_type} models have no output layer that transformers can name.")
         # Inside the layer's own call, which is where sharded engines have its weight gathered.
         self._project, output_layer.forward = output_layer.forward, self._output_layer
 
@@ -43,6 +41,8 @@ class Scorer(torch.nn.Module):
         """The model's output at the supervised places only."""
         packing = {"position_ids": batch.positions[None], "sequence_lengths": batch.lengths} if self.packs else {}
         self._batch = batch
+        for rotary in self._stretching:
+            _relax(rotary)
         with torch.autocast(batch.ids.device.type, self._autocast, enabled=self._autocast is not None):
             return self.model(input_ids=batch.ids[None], use_cache=False, **packing).logits[0]
 
@@ -57,3 +57,12 @@ class Scorer(torch.nn.Module):
 
     def _score(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return self._read(self._project(hidden), targets)
+
+
+def _relax(rotary: Any) -> None:
+    """A dynamic rotary embedding stays stretched for the longest sequence so far, which would change later ones."""
+    for name in [name for name in vars(rotary) if name.endswith("max_seq_len_cached")]:
+        kind = name.removesuffix("max_seq_len_cached")
+        if getattr(rotary, name) > rotary.original_max_seq_len:
+            setattr(rotary, name, rotary.original_max_seq_len)
+            setattr(rotary, f"{kind}inv_freq", getattr(rotary, f"{kind}original_inv_freq"))

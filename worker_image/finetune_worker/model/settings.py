@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.utils import HF_MODULES_CACHE
 
 from finetune_worker.errors import InvalidModel, JobError, first_line
 from finetune_worker.model.files import ModelFiles
@@ -19,13 +22,38 @@ def loading(files: ModelFiles, part: str) -> Iterator[None]:
     except Exception as error:  # Each parser behind transformers raises a kind of its own.
         if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError | PermissionError):
             raise
+        if "trust_remote_code" in str(error) and not files.trusts_code:
+            raise _needs_trust(files, part) from None
         raise InvalidModel(f"The {part} of {files.source} cannot be loaded: {first_line(error)}") from None
 
 
+def _needs_trust(files: ModelFiles, part: str) -> InvalidModel:
+    return InvalidModel(
+        f"The {part} of {files.source} needs the Python code that comes with the model. "
+        "Read that code and, if you trust it, set model.trustRemoteCode: true."
+    )
+
+
+@contextmanager
+def running_code(files: ModelFiles, part: str) -> Iterator[None]:
+    """transformers copies a model's code to a cache and imports it there, where another rank may be half way."""
+    if not files.trusts_code:
+        with loading(files, part):
+            yield
+        return
+    Path(HF_MODULES_CACHE).mkdir(parents=True, exist_ok=True)
+    with FileLock(Path(HF_MODULES_CACHE) / "copying.lock"), loading(files, part):
+        yield
+
+
 def load_config(files: ModelFiles) -> Any:
-    with loading(files, "config.json"):
-        config = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+    with running_code(files, "config.json"):
+        config = AutoConfig.from_pretrained(files.folder, trust_remote_code=files.trusts_code)
+    is_known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    has_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    if has_code and not is_known and not files.trusts_code:
+        raise _needs_trust(files, "architecture")
+    if not (is_known or has_code) or config.is_encoder_decoder:
         raise InvalidModel(f"{files.source} is a {config.model_type} model, and only causal language models train.")
     if getattr(config, "quantization_config", None):
         raise InvalidModel(f"{files.source} has quantized weights, which cannot train. Use the unquantized model.")
@@ -33,8 +61,8 @@ def load_config(files: ModelFiles) -> Any:
 
 
 def load_tokenizer(files: ModelFiles) -> Any:
-    with loading(files, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+    with running_code(files, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=files.trusts_code)
     # Without its files, transformers makes an empty tokenizer and says nothing.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1 and not any(files.folder.glob("tokenizer*")):
         raise InvalidModel(f"{files.source} has no tokenizer. Save the tokenizer into the same folder.")

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,14 @@ from safetensors import safe_open
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
 from finetune_worker import heartbeat
 from finetune_worker.boxes import Box, Shape
 from finetune_worker.errors import InvalidModel
 from finetune_worker.model.files import ModelFiles
+from finetune_worker.model.names import aliases
 from finetune_worker.model.settings import loading
 from finetune_worker.tensor_file import DTYPES
 
@@ -44,6 +46,12 @@ class Piece:
 
     stored: Stored
     offsets: Shape
+    # Where it is saved, if not where it was read.
+    new_key: str | None = None
+
+    @property
+    def key(self) -> str:
+        return self.new_key or self.stored.key
 
     @property
     def shape(self) -> Shape:
@@ -54,8 +62,39 @@ class PretrainedWeights:
     def __init__(self, files: ModelFiles, model: Any) -> None:
         """`model` only lends its names and shapes, so it may be on the meta device."""
         self._converted: dict[str, Tensor] = {}
+        self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+        # For each name of a tensor, the one that we use.
+        self.first_names = {name: names[0] for names in aliases(model) for name in names}
         with loading(files, "weights"):
-            self.pieces = _find_pieces(model, _read_headers(files.folder)) or self._convert(files, model)
+            stored = _read_headers(files.folder)
+            self._found = _find_pieces(model, stored)
+            if not self._found.keys() >= set(self.first_names.values()):
+                stored, self._found = {}, self._convert(files, model)
+            self.pieces = {name: self._found[name] for name in self.first_names.values()}
+            # transformers leaves the output layer untied if the files have other values for it.
+            self.breaks_tie = any(self._differ(name, first) for name, first in self.first_names.items())
+        used = {piece.stored.key for pieces in self._found.values() for piece in pieces}
+        # What the language model does not load, such as a vision tower, goes into an export as it is.
+        self.pieces |= {f"unused/{key}": [_whole(tensor)] for key, tensor in stored.items() if key not in used}
+
+    def untie(self, model: Any) -> None:
+        """Gives pieces of their own to the tensors that `model` no longer shares."""
+        layouts = _saved_layouts(model, _blanks(model))
+        for name, *_ in aliases(model):
+            if name not in self.pieces:
+                (source,) = self.pieces[self.first_names[name]]
+                own = self._found.get(name, [source])
+                key = next(iter(layouts[name]), name)
+                self.pieces[name] = [replace(source, new_key=key)] if own == [source] else own
+                self.first_names[name] = name
+
+    def _differ(self, name: str, other: str) -> bool:
+        """By their first and last rows."""
+        mine, theirs = self._found.get(name), self._found[other]
+        if not mine or mine == theirs or len(mine) > 1 or len(mine[0].stored.shape) != 2:
+            return False
+        rows = (slice(0, 64),), (slice(max(0, mine[0].shape[0] - 64), None),)
+        return not all(self._read(mine[0].stored, at).equal(self._read(theirs[0].stored, at)) for at in rows)
 
     def fill(self, box: Box) -> None:
         for part in box.split(_READ_ELEMENTS):
@@ -75,7 +114,11 @@ class PretrainedWeights:
     def _convert(self, files: ModelFiles, model: Any) -> dict[str, list[Piece]]:
         with heartbeat.while_data_moves("loading the model"):
             whole, found = AutoModelForCausalLM.from_pretrained(
-                files.folder, dtype="auto", output_loading_info=True, ignore_mismatched_sizes=True
+                files.folder,
+                dtype="auto",
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                trust_remote_code=files.trusts_code,
             )
         if bad := sorted([*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])]):
             raise InvalidModel(
@@ -84,11 +127,12 @@ class PretrainedWeights:
             )
         log.warning("The weights of %s need converting, so each rank loads all of them in host memory.", files.source)
         self._converted = whole.state_dict()
-        tensors = {aliases[0]: self._converted[aliases[0]] for aliases in _aliases(model)}
-        return {
-            name: [Piece(Stored(name, tuple(tensor.shape), tensor.dtype, None), (0,) * tensor.ndim)]
-            for name, tensor in tensors.items()
-        }
+        tensors = {name: self._converted[name] for name in model.state_dict()}
+        return {name: [_whole(Stored(name, tuple(each.shape), each.dtype, None))] for name, each in tensors.items()}
+
+
+def _whole(stored: Stored) -> Piece:
+    return Piece(stored, (0,) * len(stored.shape))
 
 
 def _read_headers(folder: Path) -> dict[str, Stored]:
@@ -102,23 +146,19 @@ def _read_headers(folder: Path) -> dict[str, Stored]:
     return stored
 
 
-def _aliases(model: Any) -> list[list[str]]:
-    """The names of each tensor. Tied weights have several, and the first is the one that we use."""
-    names = defaultdict(list)
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        names[id(tensor)].append(name)
-    return list(names.values())
+def _blanks(model: Any) -> dict[str, Tensor]:
+    return {name: torch.empty(tensor.shape, device="meta") for name, tensor in model.state_dict().items()}
 
 
-def _find_pieces(model: Any, stored: dict[str, Stored]) -> dict[str, list[Piece]] | None:
-    """None unless every tensor of the model is made of stored tensors as they are."""
-    blanks = {name: torch.empty(tensor.shape, device="meta") for name, tensor in model.state_dict().items()}
-    layouts = _saved_layouts(model, blanks)
+def _find_pieces(model: Any, stored: dict[str, Stored]) -> dict[str, list[Piece]]:
+    """For each name whose tensor is made of stored tensors as they are."""
+    blanks, prefix = _blanks(model), f"{model.base_model_prefix}."
+    layouts, stored = _saved_layouts(model, blanks), _without_wrapper(model, stored) | stored
 
     def covering(name: str, layout: dict[str, Tensor]) -> list[Piece] | None:
         pieces = []
         for key, view in layout.items():
-            found = stored.get(key) or stored.get(key.removeprefix(f"{model.base_model_prefix}."))
+            found = stored.get(key) or stored.get(key.removeprefix(prefix)) or stored.get(prefix + key)
             if not found or found.shape != view.shape:
                 return None
             offsets = np.unravel_index(int(view.storage_offset()), blanks[name].shape)
@@ -126,12 +166,21 @@ def _find_pieces(model: Any, stored: dict[str, Stored]) -> dict[str, list[Piece]
         return pieces if sum(view.numel() for view in layout.values()) == blanks[name].numel() else None
 
     result = {}
-    for aliases in _aliases(model):
-        options = (covering(name, layout) for name in aliases for layout in (layouts[name], {name: blanks[name]}))
-        if not (pieces := next(filter(None, options), None)):
-            return None
-        result[aliases[0]] = pieces
+    for names in aliases(model):
+        for name in names:
+            if pieces := covering(name, layouts[name]) or covering(name, {name: blanks[name]}):
+                result[name] = pieces
+                # A tied tensor may be stored under any of its names.
+                result.setdefault(names[0], pieces)
     return result
+
+
+def _without_wrapper(model: Any, stored: dict[str, Stored]) -> dict[str, Stored]:
+    """By the keys that a multimodal model's tensors would have if its language model had been saved alone."""
+    for change in get_model_conversion_mapping(model, add_legacy=False):
+        if isinstance(change, PrefixChange):
+            stored = {change.rename_source_key(key)[0]: tensor for key, tensor in stored.items()}
+    return stored
 
 
 def _saved_layouts(model: Any, blanks: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:

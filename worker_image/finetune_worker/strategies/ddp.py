@@ -11,8 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 from finetune_worker import heartbeat
 from finetune_worker.boxes import Box
 from finetune_worker.data.batches import MicroBatch
-from finetune_worker.model.blueprint import allocate, tensor_name
+from finetune_worker.model.blueprint import allocate
 from finetune_worker.model.measuring import measure_each
+from finetune_worker.model.names import tensor_name
 from finetune_worker.model.probe import choose_path
 from finetune_worker.model.scorer import Scorer
 from finetune_worker.optim.adamw import AdamW

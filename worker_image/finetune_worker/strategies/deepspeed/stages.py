@@ -10,7 +10,8 @@ from torch import Tensor
 
 from finetune_worker import heartbeat
 from finetune_worker.boxes import Box, flat_range
-from finetune_worker.model.blueprint import allocate, layers_of, tensor_name
+from finetune_worker.model.blueprint import allocate, layers_of
+from finetune_worker.model.names import tensor_name
 from finetune_worker.seam import Setup
 from finetune_worker.strategies.deepspeed import saved_weights
 from finetune_worker.strategies.deepspeed.library import deepspeed, set_z3_leaf_modules

@@ -10,8 +10,8 @@ from finetune_api import how
 from finetune_worker import heartbeat
 from finetune_worker.boxes import KINDS, Box, flat_range, state_name
 from finetune_worker.data.batches import MicroBatch
-from finetune_worker.model.blueprint import tensor_name
 from finetune_worker.model.measuring import measure_each
+from finetune_worker.model.names import tensor_name
 from finetune_worker.model.probe import choose_path
 from finetune_worker.model.scorer import Scorer
 from finetune_worker.optim.adamw import start_moments, torch_adamw

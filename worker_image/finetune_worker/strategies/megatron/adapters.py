@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.functional import dropout, linear
 
-from finetune_api.what import Lora
-from finetune_worker.model.blueprint import tensor_name
+from finetune_worker.model.names import tensor_name
 from finetune_worker.strategies.megatron.placement import Part, Placement, Placements, Spread
 from finetune_worker.strategies.megatron.stage import Stage
 
@@ -24,21 +23,23 @@ Output = tuple[Tensor, Tensor | None]
 
 @dataclass(frozen=True)
 class Factors:
-    """The names of one adapter's two tensors."""
+    """The names of one adapter's two tensors, and its settings."""
 
     a: str
     b: str
+    rank: int
+    scale: float
+    dropout: float
 
 
-def attach(stage: Stage, base: Placements, skeleton: Any, lora: Lora) -> Placements:
-    """Freezes the stage and adapts what the skeleton has adapted. Returns the placements of the new parameters."""
-    stage.requires_grad_(False)
+def attach(stage: Stage, base: Placements, skeleton: Any) -> Placements:
+    """Adapts what the skeleton has adapted. Returns the placements of the new parameters."""
     factors = _factors_by_tensor(skeleton)
     added: Placements = {}
 
     def adapt(owner: Module, kind: type["_Adapter"], *names: str) -> None:
         if chosen := {name: factors[name] for name in names if name in factors}:
-            adapter = kind(owner, base, chosen, lora)
+            adapter = kind(owner, base, chosen)
             added.update(adapter.placements)
             owner.add_module(f"adapter_{len(added)}", adapter)
 
@@ -58,7 +59,11 @@ def attach(stage: Stage, base: Placements, skeleton: Any, lora: Lora) -> Placeme
 def _factors_by_tensor(skeleton: Any) -> dict[str, Factors]:
     return {
         tensor_name(f"{name}.{getattr(module, 'parameter_name', 'weight')}"): Factors(
-            *(tensor_name(f"{name}.lora_{factor}.default.weight") for factor in "AB")
+            a=f"{name}.lora_A.weight",
+            b=f"{name}.lora_B.weight",
+            rank=module.r["default"],
+            scale=module.scaling["default"],
+            dropout=getattr(module.lora_dropout["default"], "p", 0.0),
         )
         for name, module in skeleton.named_modules()
         if isinstance(module, LoraLayer)
@@ -66,10 +71,11 @@ def _factors_by_tensor(skeleton: Any) -> dict[str, Factors]:
 
 
 class _Adapter(Module):
-    def __init__(self, owner: Any, base: Placements, factors: dict[str, Factors], lora: Lora) -> None:
+    def __init__(self, owner: Any, base: Placements, factors: dict[str, Factors]) -> None:
         super().__init__()
         self.placements: Placements = {}
-        self._rank, self._scale, self._dropout = lora.rank, lora.alpha / lora.rank, lora.dropout
+        self._factors = list(factors.values())
+        self._rank = max(each.rank for each in self._factors)
         self._build(owner, base, factors)
 
     def _build(self, owner: Any, base: Placements, factors: dict[str, Factors]) -> None:
@@ -81,26 +87,31 @@ class _Adapter(Module):
         self.placements[parameter] = Placement(shape, spread, parts)
         return parameter
 
-    def _down(self, inputs: Tensor, a: Tensor) -> Tensor:
-        return linear(dropout(inputs, self._dropout, self.training), a) * self._scale
+    def _down(self, inputs: Tensor, a: Tensor, index: int = 0) -> Tensor:
+        factors = self._factors[index]
+        return linear(dropout(inputs, factors.dropout, self.training), a) * factors.scale
 
 
 class _SplitOutput(_Adapter):
     """For a layer that fuses several projections and divides their rows among the tensor ranks.
 
     B has a row for each of the layer's rows, adapted or not: Megatron needs parameters of equal size on these ranks.
+    A projection of a lower rank than the others is padded.
     """
 
     def _build(self, owner: Any, base: Placements, factors: dict[str, Factors]) -> None:
         weight, rank = owner.weight, self._rank
         rows, columns = weight.shape
         stacked = [
-            Part(each.a, (0, 0), (index * rank, 0), (rank, columns)) for index, each in enumerate(factors.values())
+            Part(each.a, (0, 0), (index * rank, 0), (each.rank, columns)) for index, each in enumerate(factors.values())
         ]
         self.a = self._parameter(weight, (len(factors) * rank, columns), Spread.COPIED, stacked)
 
         adapted = [part for part in base[weight].parts if part.name in factors]
-        parts = [Part(factors[part.name].b, part.offsets, part.start, (part.shape[0], rank)) for part in adapted]
+        parts = [
+            Part(factors[part.name].b, part.offsets, part.start, (part.shape[0], factors[part.name].rank))
+            for part in adapted
+        ]
         self.b = self._parameter(weight, (rows, rank), Spread.BY_TENSOR, parts)
         # Which projection's A each row of B goes with.
         self._pairing = weight.new_zeros(rows, len(factors), 1)
@@ -109,7 +120,9 @@ class _SplitOutput(_Adapter):
         owner.register_forward_hook(self._add_update)
 
     def _add_update(self, _layer: Module, inputs: tuple[Tensor], output: Output) -> Output:
-        narrow = torch.cat([self._down(inputs[0], a) for a in self.a.split(self._rank)], dim=-1)
+        narrow = torch.cat(
+            [self._down(inputs[0], a, index) for index, a in enumerate(self.a.split(self._rank))], dim=-1
+        )
         narrow = tensor_parallel.gather_from_sequence_parallel_region(narrow)
         return output[0] + linear(narrow, (self.b[:, None] * self._pairing).flatten(1)), output[1]
 

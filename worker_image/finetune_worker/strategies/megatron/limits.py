@@ -1,5 +1,6 @@
 """Refuses what this engine cannot run exactly, before anything is built."""
 
+import re
 from typing import Any
 
 import torch.distributed as dist
@@ -7,11 +8,17 @@ from transformers.activations import ACT2FN
 
 from finetune_api.how import Parallelism
 from finetune_worker.errors import InvalidStrategy
+from finetune_worker.model.blueprint import Blueprint
 from finetune_worker.seam import Setup
 from finetune_worker.strategies.megatron.families import Architecture
 
 # The frequencies of the others depend on a sequence's length.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ADAPTABLE = re.compile(
+    r"model\.layers\.\d+\.(self_attn\.\w+_proj\.weight|mlp\.\w+_proj\.weight|mlp\.experts\.\w+_proj)"
+)
+# Each is one parameter in Megatron.
+_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 def head_size(config: Any) -> int:
@@ -20,7 +27,7 @@ def head_size(config: Any) -> int:
 
 def check(setup: Setup, architecture: Architecture) -> None:
     config, degrees = setup.blueprint.config, setup.spec.strategy.parallelism
-    if feature := _missing_feature(config, setup.longest_sequence):
+    if feature := _missing_feature(config, setup.longest_sequence) or _foreign_part(setup.blueprint):
         raise InvalidStrategy(f"strategy.type megatron cannot run {feature}. Choose another engine, such as fsdp.")
     _check_ranks(degrees, setup)
     _check_tensor(degrees.tensor, config, architecture)
@@ -41,6 +48,19 @@ def _missing_feature(config: Any, longest_sequence: int) -> str | None:
         return f"the rope_type {rope_type}, only {', '.join(_ROPE_TYPES)}"
     if ACT2FN[config.hidden_act].state_dict():
         return f"the hidden_act {config.hidden_act}, which has weights of its own"
+    return None
+
+
+def _foreign_part(blueprint: Blueprint) -> str | None:
+    if blueprint.files.trusts_code and "AutoModelForCausalLM" in (getattr(blueprint.config, "auto_map", None) or {}):
+        return "a model's own code (model.trustRemoteCode)"
+    if others := [name for name in blueprint.updates if not _ADAPTABLE.fullmatch(name)]:
+        return f"an adapter on {others[0]}, only on attention and feed-forward projections"
+    for name in blueprint.whole_tensors:
+        layer, projection, kind = f".{name}".rsplit(".", 2)
+        group = next((group for group in _FUSED if projection in group), ())
+        if not all(f"{layer[1:]}.{other}.{kind}" in blueprint.trainable for other in group):
+            return f"{projection} trained whole (lora.alsoTrain) unless {', '.join(group)} all are, as it fuses them"
     return None
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -37,8 +36,9 @@ class Megatron(Strategy):
         skeleton = blueprint.skeleton(setup.dtype, checkpoint_activations=False)
         stage = Stage(setup, architecture, skeleton)
         placements = layout.place(stage, blueprint.pretrained.pieces)
-        if setup.spec.lora:
-            placements |= adapters.attach(stage, placements, skeleton, setup.spec.lora)
+        for weight, placement in placements.items():
+            weight.requires_grad_(placement.parts[0].name in blueprint.trainable)
+        placements |= adapters.attach(stage, placements, skeleton)
         for weight in stage.parameters():
             if weight.requires_grad:
                 _prepare_for_buffers(weight, placements[weight].spread)

@@ -1,0 +1,90 @@
+"""model.quantization nf4 trains as transformers' own four-bit model does."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from tests.support.cases import first_of_kind, in_matrix
+from tests.support.engines import build, on_ranks
+from tests.support.models import save_adapter
+from tests.support.reference import assert_parity, logits, plain_curve
+
+pytestmark = pytest.mark.gpu
+
+NF4 = {"quantization": "nf4"}
+SETTINGS = {"data": {"shuffle": False}, "training": {"maxSteps": 4, "learningRate": 0.005}}
+LORA = {"rank": 2, "targets": ["q_proj", "down_proj"]}
+GPT2 = {"family": "gpt2", "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "head_dim": None}
+# No projection is a whole number of blocks, and some have fewer blocks than there are ranks.
+RAGGED = {"hidden_size": 12, "intermediate_size": 22, "head_dim": 4, "attention_bias": True}
+
+
+@pytest.mark.parametrize(
+    ("config", "lora", "ranks"),
+    [
+        first_of_kind({}, LORA, 2, id="llama"),
+        in_matrix(GPT2, {"rank": 2}, 3, id="conv1d"),
+        in_matrix(RAGGED, {"rank": 2, "alsoTrain": ["embed_tokens"]}, 3, id="ragged"),
+    ],
+)
+def test_it_trains_as_in_transformers_and_resumes_under_the_other_engine(make_trial, tiny_model, config, lora, ranks):
+    base = tiny_model(**config)
+    trial = make_trial(base, model=NF4, lora=lora, output={"merge": True}, **SETTINGS)
+    trial.run_until(2, ranks, strategy={"type": "fsdp"})
+    assert trial.finish(strategy={"type": "ddp"}).report.resumption.step == 2
+
+    assert_parity(trial.curve, plain_curve(trial.spec()))
+    assert trial.curve[0][0] != pytest.approx(plain_curve(trial.spec(model={"quantization": "none"}))[0][0], rel=1e-4)
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), trial.folder / "model")
+    merged = AutoModelForCausalLM.from_pretrained(trial.folder / "merged")
+    torch.testing.assert_close(logits(merged), logits(adapted), atol=5e-5, rtol=0)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("first", "second"), [("ddp", "fsdp"), ("fsdp", "ddp")])
+def test_an_adapter_goes_on_in_half_precision(make_trial, tiny_model, tmp_path, first, second):
+    trial = make_trial(model=NF4 | {"adapter": {"path": str(save_adapter(tmp_path, tiny_model()))}}, **SETTINGS)
+    trial.run_until(2, 2, strategy={"type": first, "precision": "bf16", "activationCheckpointing": "full"})
+    trial.finish(2, strategy={"type": second, "precision": "fp16", "offload": "all" if second == "fsdp" else "none"})
+    assert_parity(trial.curve, plain_curve(trial.spec()), loss=0.01, norm=0.05)
+
+
+def bytes_of_projections(spec, group):
+    model = build(spec, group)._model
+    frozen = (weight for name, weight in model.named_parameters() if "_proj" in name and not weight.requires_grad)
+    return sum(weight.to_local().nbytes for weight in frozen)
+
+
+@pytest.mark.matrix
+def test_a_rank_holds_its_share_of_four_and_a_half_bits_a_weight(make_trial):
+    trial = make_trial(lora=LORA, strategy={"type": "fsdp"})
+    quantized, _ = on_ranks(trial, 2, bytes_of_projections, model=NF4)
+    (plain,) = on_ranks(trial, 1, bytes_of_projections)
+    assert quantized == plain * 4.5 / 32 / 2
+
+
+WARM_THEN_LORA = """
+import sys
+import finetune_worker.warm
+assert "peft" in sys.modules and "bitsandbytes" not in sys.modules, "by the warm process"
+
+from finetune_api.spec import Spec
+from finetune_worker.model.blueprint import Blueprint
+from finetune_worker.model.files import Inputs, locate
+for text in sys.argv[1:]:
+    spec = Spec.model_validate_json(text)
+    assert Blueprint(spec, locate(spec.model, Inputs("/", None))).updates
+    assert "bitsandbytes" not in sys.modules, "by PEFT"
+"""
+
+
+def test_bitsandbytes_is_imported_neither_before_the_fork_nor_for_plain_lora(make_trial, tiny_model, tmp_path):
+    adapter = {"path": str(save_adapter(tmp_path, tiny_model()))}
+    specs = make_trial(lora=LORA).spec(), make_trial(model={"adapter": adapter}).spec()
+    program = [sys.executable, "-c", WARM_THEN_LORA, *(spec.model_dump_json(exclude_none=True) for spec in specs)]
+    ended = subprocess.run(program, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr

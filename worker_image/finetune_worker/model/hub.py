@@ -1,0 +1,61 @@
+"""Downloads files from the Hugging Face Hub, and says what each of its answers means for a job."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+
+from huggingface_hub import get_token, snapshot_download
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
+
+from finetune_worker import heartbeat
+from finetune_worker.errors import HubUnavailable, InvalidModel, JobError, StorageUnavailable, first_line
+
+
+def download(section: str, name: str, revision: str, patterns: Sequence[str], weights: Sequence[str]) -> Path:
+    """The files that match `patterns`, and the first kind of `weights` that there is. The folder's name is the commit.
+
+    `section` is the part of the spec that gave the name.
+    """
+
+    def fetch(revision: str, *more: str) -> Path:
+        allowed = [*patterns, *more]
+        return Path(str(snapshot_download(name, revision=revision, allow_patterns=allowed, ignore_patterns="*/*")))
+
+    try:
+        with heartbeat.while_data_moves(f"downloading {name}"):
+            folder = fetch(revision, *weights[:1])
+            for tried, kind in pairwise(weights):
+                if any(folder.glob(tried)):
+                    break
+                folder = fetch(folder.name, kind)
+            return folder
+    except Exception as error:  # The client's transport errors share no base class.
+        raise _download_error(section, name, revision, error) from None
+
+
+def _download_error(section: str, name: str, revision: str, error: BaseException) -> JobError:
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, GatedRepoError):
+            lack = "the account of this HF_TOKEN has no access to it" if get_token() else "HF_TOKEN is not set"
+            return InvalidModel(
+                f"{section}.name {name} is gated, and {lack}. Accept its terms on the Hub, and give the workers that "
+                "account's token as HF_TOKEN (workers.env or workers.envFrom)."
+            )
+        status = cause.response.status_code if isinstance(cause, HfHubHTTPError) else None
+        if status in (400, 401, 403, 404, 410, 451) or isinstance(cause, HFValidationError):
+            return InvalidModel(
+                f"{section}.name {name} (revision {revision}) is not on the Hub, or is private or gated"
+                f"{f' (HTTP {status})' if status else ''}. "
+                f"Check the name, set HF_TOKEN, or use {section}.path for a folder."
+            )
+        if isinstance(cause, OfflineModeIsEnabled):
+            break
+        cause = cause.__cause__
+    if cause or (error.__cause__ is None and isinstance(error, FileNotFoundError)):
+        return InvalidModel(
+            f"{section}.name {name} is not in the model cache, and HF_HUB_OFFLINE forbids downloading it."
+        )
+    if isinstance(error, OSError) and error.filename:
+        return StorageUnavailable(f"The model cache cannot take {name}: {error.strerror} ({error.filename}).")
+    return HubUnavailable(f"{name} cannot be downloaded from the Hub now: {first_line(error)}")

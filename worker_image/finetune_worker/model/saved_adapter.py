@@ -1,0 +1,154 @@
+"""`model.adapter`: reads a PEFT LoRA adapter to go on training, and refuses one that would not be the same model."""
+
+import copy
+import json
+import logging
+import warnings
+from dataclasses import fields
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, load_peft_weights, set_peft_model_state_dict
+from peft.tuners.lora import Embedding, Linear, LoraLayer, ParamWrapper
+from peft.utils import ModulesToSaveWrapper
+from torch import Tensor
+
+from finetune_worker.boxes import Box
+from finetune_worker.errors import InvalidModel
+from finetune_worker.model import libraries
+from finetune_worker.model.files import ADAPTER_CONFIG, TEMPLATE, ModelFiles
+from finetune_worker.model.names import PEFT_PREFIX, tensor_name
+from finetune_worker.model.settings import load_tokenizer, loading
+from finetune_worker.model.weights import PretrainedWeights
+
+log = logging.getLogger(__name__)
+
+_HONOURED = (
+    *("r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern", "use_rslora", "fan_in_fan_out"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "ensure_weight_tying"),
+)
+# They describe the adapter, or count only together with an option that is checked.
+_IDLE = (
+    *("peft_type", "task_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision"),
+    *("inference_mode", "runtime_config", "megatron_core", "qalora_group_size", "init_lora_weights"),
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+)
+# The others change the base's weights as well, or how the adapter trains.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_MERGE_IT = "Merge it into its base with PEFT, and train that model with lora."
+_SAVED_COPY = ".modules_to_save.default"
+
+
+class SavedAdapter:
+    def __init__(self, base: ModelFiles, model: Any, pretrained: PretrainedWeights) -> None:
+        """PEFT loads it into `model`, a spare one on the meta device, so its settings mean what they do there."""
+        assert base.adapter
+        self._files, self._base = base.adapter, base
+        self.config = self._read_config()
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        was_tied = head.weight is embedding.weight
+        self._inject(model)
+        self.unties = was_tied and model.get_output_embeddings().weight is not model.get_input_embeddings().weight
+        self.whole_layers = [name for name, layer in model.named_modules() if isinstance(layer, ModulesToSaveWrapper)]
+        self.tensors = self._load(model, pretrained)
+        self._compare_templates()
+
+    def fill(self, box: Box) -> None:
+        values = self.tensors[box.name]
+        if shared := box.overlap((0,) * values.ndim, values.shape):
+            box.view[shared[0]].copy_(values[shared[1]])
+
+    def _refusal(self, problem: str, cure: str = _MERGE_IT) -> InvalidModel:
+        return InvalidModel(f"model.adapter {self._files.source} {problem}. {cure}")
+
+    def _misfit(self, problem: str) -> InvalidModel:
+        base = f", {self._trained_on}," if self._trained_on else ""
+        cure = f"Use the model that it was trained on{base} as the base."
+        return self._refusal(f"does not fit {self._base.source}: {problem}", cure)
+
+    def _read_config(self) -> LoraConfig:
+        with loading(self._files, ADAPTER_CONFIG):
+            saved = dict(json.loads((self._files.folder / ADAPTER_CONFIG).read_bytes()))
+        self._trained_on = saved.get("base_model_name_or_path")
+        if saved.get("peft_type") != "LORA":
+            raise self._refusal(f"has the peft_type {saved.get('peft_type')}, and only LORA trains")
+        if saved.get("task_type") not in (None, "CAUSAL_LM"):
+            raise self._refusal(f"is for the task_type {saved['task_type']}", "Use an adapter for CAUSAL_LM.")
+        if saved.get("use_dora"):
+            raise self._refusal("is a DoRA adapter (use_dora), and only plain LoRA trains")
+        if (start := saved.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+            raise self._refusal(f"has init_lora_weights: {start}, which is more than a start for plain LoRA")
+        defaults = {field.name: field.default for field in fields(LoraConfig)}
+        for option, value in saved.items():
+            if value and option not in (*_HONOURED, *_IDLE) and value != defaults.get(option):
+                raise self._refusal(f"has {option}: {json.dumps(value)[:80]}, and only plain LoRA trains")
+        with loading(self._files, ADAPTER_CONFIG):
+            return LoraConfig(task_type="CAUSAL_LM", **{name: saved[name] for name in _HONOURED if name in saved})
+
+    def _inject(self, model: Any) -> None:
+        config = copy.deepcopy(self.config)
+        try:
+            with libraries.injecting():
+                self._wrapped = PeftModel(model, config, autocast_adapter_dtype=False, low_cpu_mem_usage=True)
+        except (ValueError, TypeError) as error:
+            raise self._misfit(str(error).partition(". ")[0].rstrip(".")[:300]) from None
+        if getattr(config, "target_modules_to_tie", None):
+            raise self._refusal("ties the embedding's adapter to the output layer's (ensure_weight_tying)")
+        for name, layer in model.named_modules():
+            if isinstance(layer, LoraLayer) and not isinstance(layer, Linear | Embedding | ParamWrapper):
+                raise self._refusal(f"adapts {name}, a {type(layer.get_base_layer()).__name__}, which is no projection")
+
+    def _load(self, model: Any, pretrained: PretrainedWeights) -> dict[str, Tensor]:
+        with loading(self._files, "weights"):
+            saved = load_peft_weights(str(self._files.folder), device="cpu")
+        wanted = model.state_dict()
+        shapes = {tensor_name(name.replace(_SAVED_COPY, "")): tuple(tensor.shape) for name, tensor in wanted.items()}
+        for key, tensor in saved.items():
+            name = tensor_name(key.removeprefix(PEFT_PREFIX))
+            if (shape := tuple(tensor.shape)) != shapes.get(name, shape):
+                raise self._misfit(f"its {name} has the shape {list(shape)}, and the model needs {list(shapes[name])}")
+        # PEFT renames and converts what an earlier transformers laid out otherwise. Meta tensors keep none of it.
+        loaded: dict[str, Tensor] = {}
+        self._wrapped.register_load_state_dict_pre_hook(lambda _module, state, *_: loaded.update(state))
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                found = set_peft_model_state_dict(self._wrapped, saved)
+        except KeyError as error:
+            raise self._misfit(f"it lacks {error.args[0]}") from None
+        except RuntimeError as error:
+            raise self._misfit(" ".join(str(error).split())[:300]) from None
+        if found.unexpected_keys:
+            raise self._misfit(f"the model has no place for its {tensor_name(found.unexpected_keys[0])}")
+
+        tensors = {}
+        for name in wanted:
+            tensor = loaded.get(f"{PEFT_PREFIX}{name}")
+            if ".lora_" in name or _SAVED_COPY in name:
+                if tensor is None:
+                    raise self._misfit(f"it lacks {tensor_name(name)}")
+                tensors[tensor_name(name.replace(_SAVED_COPY, ""))] = tensor
+            elif tensor is not None:
+                self._require_unchanged(tensor_name(name.replace(".original_module", "")), tensor, pretrained)
+        return tensors
+
+    def _require_unchanged(self, name: str, tensor: Tensor, pretrained: PretrainedWeights) -> None:
+        """PEFT saves the base's embeddings too, if they have an adapter."""
+        for part in Box.whole(pretrained.first_names[name], tensor).split(2**23):
+            own = torch.empty_like(part.view)
+            pretrained.fill(Box(part.name, part.offsets, own))
+            # Either may have been rounded to 16 bits.
+            if not torch.allclose(own, part.view, rtol=2**-7, atol=1e-6):
+                raise self._refusal(f"replaces the base's {name}, without naming it in modules_to_save")
+
+    def _compare_templates(self) -> None:
+        own = self._files.folder / TEMPLATE
+        if self._base.chat_template or not own.exists():
+            return
+        if own.read_text(encoding="utf-8", errors="replace") != load_tokenizer(self._base).chat_template:
+            log.warning(
+                "The adapter %s was saved with another chat template than the model's, which is the one in use. "
+                "To go on with the adapter's, put its %s in model.chatTemplate.",
+                self._files.source,
+                TEMPLATE,
+            )
