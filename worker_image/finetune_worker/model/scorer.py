@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from finetune_worker.data.batches import MicroBatch
-from finetune_worker.errors import InvalidModel
 from finetune_worker.model import attention, head
 
 
@@ -22,9 +21,9 @@ class Scorer(torch.nn.Module):
         self._own_attention = model.config._attn_implementation
         self._vocabulary = model.config.get_text_config().vocab_size
         self._batch: MicroBatch | None = None
+        self._read = head.pick
+        self._stretching = [module for module in model.modules() if "dynamic" in str(getattr(module, "rope_type", ""))]
         output_layer = model.get_output_embeddings()
-        if output_layer is None:
-            raise InvalidModel(f"{model.config.model_type} models have no output layer that transformers can name.")
         # Inside the layer's own call, which is where sharded engines have its weight gathered.
         self._project, output_layer.forward = output_layer.forward, self._output_layer
 
@@ -32,14 +31,18 @@ class Scorer(torch.nn.Module):
         self.packs = packs
         self.model.set_attn_implementation(attention.IMPLEMENTATION if packs else self._own_attention)
 
-    def forward(self, batch: MicroBatch) -> Tensor:
+    def forward(self, batch: MicroBatch, judges: bool = False) -> Tensor:
+        """As `head.pick`, or as `head.judge`."""
+        self._read = head.judge if judges else head.pick
         logits = self.logits(batch)
-        return logits[:, 0] if self.chunks_head else head.pick(logits, batch.targets)
+        return logits.squeeze(1) if self.chunks_head else self._read(logits, batch.targets)
 
     def logits(self, batch: MicroBatch) -> Tensor:
         """The model's output at the supervised places only."""
         packing = {"position_ids": batch.positions[None], "sequence_lengths": batch.lengths} if self.packs else {}
         self._batch = batch
+        for rotary in self._stretching:
+            _relax(rotary)
         with torch.autocast(batch.ids.device.type, self._autocast, enabled=self._autocast is not None):
             return self.model(input_ids=batch.ids[None], use_cache=False, **packing).logits[0]
 
@@ -48,8 +51,18 @@ class Scorer(torch.nn.Module):
         hidden = hidden[:, self._batch.predictors]
         if not self.chunks_head:
             return self._project(hidden)
+        scores = head.in_chunks(self._score, hidden[0], self._batch.targets, self._vocabulary)
         # A copy, because FSDP warns of an output that is a view.
-        return head.in_chunks(self._score, hidden[0], self._batch.targets, self._vocabulary)[None, :, None].clone()
+        return (scores if scores.ndim == 2 else scores[:, None])[None].clone()
 
     def _score(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return head.pick(self._project(hidden), targets)
+        return self._read(self._project(hidden), targets)
+
+
+def _relax(rotary: Any) -> None:
+    """A dynamic rotary embedding stays stretched for the longest sequence so far, which would change later ones."""
+    for name in [name for name in vars(rotary) if name.endswith("max_seq_len_cached")]:
+        kind = name.removesuffix("max_seq_len_cached")
+        if getattr(rotary, name) > rotary.original_max_seq_len:
+            setattr(rotary, name, rotary.original_max_seq_len)
+            setattr(rotary, f"{kind}inv_freq", getattr(rotary, f"{kind}original_inv_freq"))
