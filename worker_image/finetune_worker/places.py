@@ -1,11 +1,13 @@
 """Where a job's run folder and its inputs are: on a filesystem or in a bucket."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from finetune_api.messages import Outcome
-from finetune_worker.launch import Launch
+from finetune_api.messages import Assignment, Outcome
+from finetune_api.spec import Spec
+from finetune_worker.launch import Launch, Site
 from finetune_worker.run_folder.bucket_store import SCHEME, BucketStore
 from finetune_worker.run_folder.folder_store import FolderStore
 from finetune_worker.run_folder.patience import Patience
@@ -17,16 +19,16 @@ def run_folder(launch: Launch, on_wait: Callable[[Outcome | None], None] | None 
     # The other ranks wait in a collective meanwhile, and must not be taken for hung.
     hang_seconds = launch.spec.failure_policy.hang_timeout_seconds
     patience = Patience(hang_seconds / 2, on_wait) if on_wait else None
-    place = _folder_of(launch.assignment.job_name, launch)
+    place = _folder_of(launch.assignment.job_name, launch.assignment, launch.spec, launch.site)
     return store_at(place, launch.site.cache, patience, timeout=min(30, hang_seconds / 4))
 
 
-def _folder_of(job: str, launch: Launch) -> str:
+def _folder_of(job: str, assignment: Assignment, spec: Spec, site: Site) -> str:
     """For a job that has the same storage as this one."""
-    storage = launch.spec.storage
+    storage = spec.storage
     if storage and storage.uri:
-        return f"{storage.uri.rstrip('/')}/{launch.assignment.namespace}/{job}"
-    return str(launch.site.storage / job)
+        return f"{storage.uri.rstrip('/')}/{assignment.namespace}/{job}"
+    return str(site.storage / job)
 
 
 def store_at(place: str, cache: Path, patience: Patience | None = None, timeout: float = 30) -> Store:
@@ -49,13 +51,16 @@ class Inputs:
 
     @classmethod
     def of(cls, launch: Launch, patience: Patience | None = None) -> "Inputs":
-        site, storage = launch.site, launch.spec.storage
-        root = str(site.inputs or (storage and storage.uri) or site.storage)
+        return cls.at(launch.site, launch.assignment, launch.spec, patience)
+
+    @classmethod
+    def at(cls, site: Site, assignment: Assignment, spec: Spec, patience: Patience | None = None) -> "Inputs":
+        root = str(site.inputs or (spec.storage and spec.storage.uri) or site.storage)
         parent = None
-        if job := launch.spec.model.from_job:
-            parent = launch.assignment.parent_folder or _folder_of(job, launch)
+        if job := spec.model.from_job:
+            parent = assignment.parent_folder or _folder_of(job, assignment, spec, site)
             parent = parent if parent.startswith(SCHEME) else str(Path(parent).absolute())
-        return cls(root, site.cache, patience, launch.assignment.job_name, parent)
+        return cls(root, site.cache, patience, assignment.job_name, parent)
 
     def parent_folder(self) -> Store:
         assert self.parent, "the job has no model.fromJob"
@@ -83,6 +88,26 @@ class Inputs:
         bucket, key = self._bucket_of(place)
         return bucket.local_folder(key, choose)
 
+    def files_below(self, folder: str, depth: int | None = None) -> list[str]:
+        """Named from that folder, which may be missing. Those in hidden folders or below `depth` may be left out."""
+        if (place := self.resolve(folder)).startswith(SCHEME):
+            bucket, key = self._bucket_of(place)
+            return bucket.files_below(key)
+        if not Path(place).is_dir():
+            return []
+        names = []
+        for parent, folders, files in os.walk(place, onerror=_raise, followlinks=True):
+            inside = Path(parent).relative_to(place)
+            folders[:] = [name for name in folders if not name.startswith(".") and len(inside.parts) != depth]
+            names += [str(inside / name) for name in files]
+        return names
+
     def _bucket_of(self, uri: str) -> tuple[BucketStore, str]:
         bucket, _, key = uri.removeprefix(SCHEME).partition("/")
         return BucketStore(f"{SCHEME}{bucket}", self.cache, self.patience), key.rstrip("/")
+
+
+def _raise(error: OSError) -> None:
+    # A volume's root has lost+found, which only its administrator may list.
+    if Path(error.filename).name != "lost+found":
+        raise error

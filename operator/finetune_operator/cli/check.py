@@ -1,5 +1,143 @@
-"""`finetune check`."""
+"""`finetune check`: shows what a job would train on."""
+
+import itertools
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from finetune_operator.cli.arguments import FAILED, JobFile, Output, Overrides, job_from, refuse, require_worker
+
+if TYPE_CHECKING:
+    from finetune_worker.data.preview import Preview
+    from finetune_worker.data.rows import TokenSequence
+
+IGNORED = -100
+_SUPERVISED_STYLE, _OPEN, _CLOSE = "green", "⟦", "⟧"
+# Control characters but for tab and line feed, line separators, and what reorders text.
+_UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def check() -> None:
-    raise NotImplementedError
+def check(
+    file: JobFile,
+    overrides: Overrides = None,
+    show: Annotated[int, typer.Option(min=0, metavar="N", help="Show the first N rows.")] = 3,
+    storage: Annotated[
+        Path, typer.Option(metavar="DIR", help="Where the run folder of model.fromJob is, as for `run`.")
+    ] = Path("runs"),
+    output: Output = None,
+) -> None:
+    """Read a job's data without loading weights, and show what would be trained."""
+    job = job_from(file, overrides)
+    require_worker("Checking a job")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from finetune_worker.data.preview import preview
+    from finetune_worker.errors import JobError
+
+    try:
+        with _log_on_stderr():
+            found = preview(job, file.absolute().parent, storage.absolute(), show)
+    except JobError as error:
+        refuse(_printable(f"{type(error).__name__}: {error}"), FAILED)
+    if output:
+        typer.echo(json.dumps(_as_json(found)))
+    else:
+        _show(found)
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        line = _printable(f"{'Warning: ' if is_warning else ''}{record.getMessage()}")
+        typer.secho(line, err=True, fg="yellow" if is_warning else None)
+
+
+@contextmanager
+def _log_on_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("finetune_worker"), _StderrHandler()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def _as_json(found: "Preview") -> dict[str, Any]:
+    def labelled(sequence: "TokenSequence") -> dict[str, list[int]]:
+        ids = sequence.ids.tolist()
+        pairs = zip(ids, sequence.supervised, strict=True)
+        return {"ids": ids, "labels": [token if supervised else IGNORED for token, supervised in pairs]}
+
+    summary = found.summary
+    return {
+        **summary.counts.to_dict(),
+        "tokens": summary.tokens,
+        "supervisedTokens": summary.supervised_tokens,
+        "longestSequence": summary.longest_sequence,
+        "steps": found.steps,
+        "warnings": summary.warnings,
+        "samples": [{"sequences": [labelled(sequence) for sequence in row]} for row in found.rows],
+    }
+
+
+def _show(found: "Preview") -> None:
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    has_colour = console.color_system is not None and not console.no_color
+    for number, row in enumerate(found.rows, start=1):
+        for place, sequence in enumerate(row, start=1):
+            which = f", sequence {place} of {len(row)}" if len(row) > 1 else ""
+            size = f"{len(sequence):,} tokens, {sequence.supervised.sum():,} supervised"
+            console.print(f"Row {number}{which}: {size}", style="bold")
+            console.print(_rendered(sequence, found.tokenizer, has_colour), end="\n\n")
+    if found.rows:
+        console.print(Text.assemble("The model learns what is ", _supervised("like this", has_colour), "."), end="\n\n")
+    summary, counts = found.summary, found.summary.counts
+    figures = {
+        "Rows": counts.rows,
+        "Evaluation rows": counts.eval_rows,
+        "Skipped": counts.skipped,
+        "Truncated": counts.truncated,
+        "Tokens": summary.tokens,
+        "Supervised tokens": summary.supervised_tokens,
+        "Longest sequence": summary.longest_sequence,
+        "Steps": found.steps,
+        "Warnings (above)": len(summary.warnings) or None,
+    }
+    for name, figure in figures.items():
+        if figure is not None:
+            console.print(f"{name:<18}{figure:>14,}")
+
+
+def _rendered(sequence: "TokenSequence", tokenizer: Any, has_colour: bool) -> Text:
+    def decode(start: int, end: int) -> str:
+        return tokenizer.decode(sequence.ids[start:end].tolist(), clean_up_tokenization_spaces=False)
+
+    text, start = Text(), 0
+    for supervised, run in itertools.groupby(sequence.supervised):
+        end, before = start + len(list(run)), max(0, start - 1)
+        # With the token before it, or a tokenizer may drop a space at the start.
+        lead, both = decode(before, start), decode(before, end)
+        part = _printable(both[len(lead) :] if both.startswith(lead) else decode(start, end))
+        text.append(_supervised(part, has_colour) if supervised else part)
+        start = end
+    return text
+
+
+def _supervised(text: str, has_colour: bool) -> Text:
+    # A line break has no colour of its own.
+    return Text(text.replace("\n", "↵\n"), _SUPERVISED_STYLE) if has_colour else Text(f"{_OPEN}{text}{_CLOSE}")
+
+
+def _printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)

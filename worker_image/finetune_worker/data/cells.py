@@ -1,10 +1,21 @@
 """Looks up a row's cells by our names."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
-from finetune_worker.data.json_lines import TypedNumber
 from finetune_worker.data.rows import BadRow
+
+
+class TypedNumber(float):
+    """A number that remembers how it was written, so that the answer 1.50 is not taught as 1.5."""
+
+    text: str
+
+    def __new__(cls, text: str) -> "TypedNumber":
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
 
 
 class Cells:
@@ -16,11 +27,14 @@ class Cells:
     def their_name(self, column: str) -> str:
         return self._columns.get(column, column)
 
+    def is_mapped(self, column: str) -> bool:
+        return column in self._columns
+
     def get(self, column: str) -> Any:
         name = self.their_name(column)
         if name in self._record:
             return self._record[name]
-        matches = [key for key in self._record if key.strip().casefold() == name.casefold()]
+        matches = [key for key in self._record if key.strip().casefold() == name.strip().casefold()]
         if len(matches) > 1:
             raise BadRow(f"both {matches[0]!r} and {matches[1]!r} could be the column {name!r}")
         return self._record[matches[0]] if matches else None
@@ -39,5 +53,28 @@ def as_text(value: object, what: str) -> str:
             return str(value).lower()
         case int():
             return str(value)
-    kinds = {list: "a list", dict: "an object", float: "a number that is not finite"}
-    raise BadRow(f"{what} should be text, not {kinds.get(type(value), 'null')}")
+    kinds = {list: "a list", dict: "an object", float: "a number that is not finite", type(None): "null"}
+    raise BadRow(f"{what} should be text, not {kinds.get(type(value), type(value).__name__)}")
+
+
+def optional_text(value: object, what: str) -> str:
+    """Empty for a cell that is absent or blank."""
+    text = "" if value is None else as_text(value, what)
+    return text if text.strip() else ""
+
+
+def parsed(value: Any, what: str) -> Any:
+    """For what may be given as JSON in a string."""
+    try:
+        return json.loads(value) if isinstance(value, str) and value else value
+    except json.JSONDecodeError as error:
+        raise BadRow(f"{what} are not valid JSON ({error.msg})") from None
+
+
+def as_list(value: object, what: str, of: str) -> list[Any]:
+    """A table can hold a list only as JSON."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = parsed(value, what)
+    if not isinstance(value, list):
+        raise BadRow(f"{what} should be a list of {of}")
+    return value

@@ -1,22 +1,29 @@
-"""The tokenised data in the run folder: an Arrow file that every rank maps, and a summary that is written last."""
+"""The tokenised data in the run folder.
 
-import itertools
-from contextlib import suppress
+An Arrow file, which every rank maps, has each row once. Where rows are repeated, left out or evaluated on, a list for
+each part says which it has. A summary is written last.
+"""
+
+import io
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from finetune_api.base import Document
 from finetune_api.status import DataCounts
-from finetune_worker.data.rows import Row, TokenSequence
-from finetune_worker.data.sources import SourceRows
-from finetune_worker.data.tokenising import Tokeniser
+from finetune_worker.data.mixture import Indices
+from finetune_worker.data.rows import Part, Row, TokenSequence, count_supervised
 from finetune_worker.run_folder.store import Store
 
 _SCHEMA = pa.schema(
     {"ids": pa.list_(pa.int32()), "supervised": pa.list_(pa.bool_()), "lengths": pa.list_(pa.int32())},
 )
-_ROWS_PER_BATCH = 1024
+_ROWS_PER_BATCH, _TOKENS_PER_BATCH = 1024, 2**22
 
 
 class DataSummary(Document):
@@ -25,53 +32,106 @@ class DataSummary(Document):
     largest_id: int
     turn_end_ids: list[int]
     file_size: int
+    # The size of each part's list. Without any, every row is trained on once.
+    list_sizes: dict[Part, int] = {}
+    # In an epoch of the training rows.
+    tokens: int | None = None
+    supervised_tokens: int | None = None
+    # Sentences for the user, which quote no cell.
+    warnings: list[str] = []
 
 
 def stored_summary(store: Store, key: str) -> DataSummary | None:
     """None if the data has to be made, or made again because a copy of the folder left it incomplete."""
     with suppress(FileNotFoundError, ValueError):
         summary = DataSummary.model_validate_json(store.read(f"data/{key}.json"))
-        return summary if summary.file_size == store.size(f"data/{key}.arrow") else None
+        sizes = {_list_name(key, part): size for part, size in summary.list_sizes.items()}
+        sizes[f"data/{key}.arrow"] = summary.file_size
+        return summary if all(store.size(name) == size for name, size in sizes.items()) else None
     return None
 
 
-def write_dataset(store: Store, key: str, source: SourceRows, tokeniser: Tokeniser) -> DataSummary:
-    longest = largest = 0
-    rows = iter(source)
-    with store.writing(f"data/{key}.arrow") as file, pa.ipc.new_file(file, _SCHEMA) as writer:
-        while batch := list(itertools.islice(rows, _ROWS_PER_BATCH)):
-            ids = [np.concatenate([sequence.ids for sequence in row]) for row in batch]
-            supervised = [np.concatenate([sequence.supervised for sequence in row]) for row in batch]
-            lengths = [[len(sequence) for sequence in row] for row in batch]
-            writer.write_batch(pa.record_batch([ids, supervised, lengths], schema=_SCHEMA))
-            longest = max(longest, *map(max, lengths))
-            largest = max(largest, *(int(row.max()) for row in ids))
-    summary = DataSummary(
-        counts=source.counts,
-        longest_sequence=longest,
-        largest_id=largest,
-        turn_end_ids=sorted(tokeniser.turn_end_ids),
-        file_size=store.size(f"data/{key}.arrow"),
-    )
+class RowWriter:
+    """Keeps three numbers for each row, and no more than a batch of their tokens."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        self._batch: list[Row] = []
+        self._batch_tokens = 0
+        self.hashes, self.tokens, self.supervised = array("Q"), array("q"), array("q")
+        self.longest_sequence = self.largest_id = 0
+
+    def __len__(self) -> int:
+        return len(self.hashes)
+
+    def add(self, row: Row) -> None:
+        self.hashes.append(xxhash.xxh3_64_intdigest(b"".join(sequence.ids.tobytes() for sequence in row)))
+        self.tokens.append(sum(map(len, row)))
+        self.supervised.append(count_supervised(row))
+        self._batch.append(row)
+        self._batch_tokens += self.tokens[-1]
+        if len(self._batch) == _ROWS_PER_BATCH or self._batch_tokens >= _TOKENS_PER_BATCH:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._batch:
+            return
+        sequences = [sequence for row in self._batch for sequence in row]
+        ids = np.concatenate([sequence.ids for sequence in sequences])
+        supervised = np.concatenate([sequence.supervised for sequence in sequences])
+        starts = np.cumsum([0, *self.tokens[-len(self._batch) :]], dtype=np.int32)
+        columns = [pa.ListArray.from_arrays(starts, values) for values in (ids, supervised)]
+        lengths = [[len(sequence) for sequence in row] for row in self._batch]
+        self._file.write_batch(pa.record_batch([*columns, lengths], schema=_SCHEMA))
+        self.longest_sequence = max(self.longest_sequence, *map(len, sequences))
+        self.largest_id = max(self.largest_id, int(ids.max()))
+        self._batch, self._batch_tokens = [], 0
+
+
+@contextmanager
+def writing_rows(store: Store, key: str) -> Iterator[RowWriter]:
+    with store.writing(f"data/{key}.arrow") as stream, pa.ipc.new_file(stream, _SCHEMA) as file:
+        writer = RowWriter(file)
+        yield writer
+        writer.flush()
+
+
+def write_lists(store: Store, key: str, lists: dict[Part, Indices]) -> dict[Part, int]:
+    """Returns their sizes."""
+    sizes = {}
+    for part, rows in lists.items():
+        np.save(content := io.BytesIO(), rows, allow_pickle=False)
+        store.write(_list_name(key, part), content.getvalue())
+        sizes[part] = content.tell()
+    return sizes
+
+
+def write_summary(store: Store, key: str, summary: DataSummary) -> None:
     store.write(f"data/{key}.json", summary.to_json().encode())
-    return summary
 
 
 def held_out(store: Store, key: str, summary: DataSummary) -> "Dataset | None":
     """The rows to evaluate on."""
-    return Dataset(store, f"{key}-eval") if summary.counts.eval_rows else None
+    return Dataset(store, key, "eval") if summary.counts.eval_rows else None
 
 
 class Dataset:
-    def __init__(self, store: Store, key: str) -> None:
+    def __init__(self, store: Store, key: str, part: Part = "train") -> None:
         self._table = pa.ipc.open_file(pa.memory_map(str(store.local_path(f"data/{key}.arrow")))).read_all()
+        self._rows: Indices | range = range(self._table.num_rows)
+        if part != "train" or store.exists(_list_name(key, part)):
+            self._rows = np.load(store.local_path(_list_name(key, part)), mmap_mode="r")
 
     def __len__(self) -> int:
-        return self._table.num_rows
+        return len(self._rows)
 
     def __getitem__(self, index: int) -> Row:
         ids, supervised, lengths = (
-            self._table[name][index].values.to_numpy(zero_copy_only=False) for name in _SCHEMA.names
+            self._table[name][int(self._rows[index])].values.to_numpy(zero_copy_only=False) for name in _SCHEMA.names
         )
         cuts = lengths.cumsum()[:-1]
         return [TokenSequence(*pair) for pair in zip(np.split(ids, cuts), np.split(supervised, cuts), strict=True)]
+
+
+def _list_name(key: str, part: Part) -> str:
+    return f"data/{key}-{part}.npy"

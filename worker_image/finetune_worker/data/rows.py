@@ -1,12 +1,15 @@
 """A row of training data, before and after tokenising."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 Message = dict[str, Any]
+Part = Literal["train", "eval"]
+
+SEE_LOG = "The worker's log has the details."
 
 
 class BadRow(Exception):
@@ -33,7 +36,16 @@ class Completion:
     completion: str
 
 
-Example = Chat | Completion
+@dataclass(frozen=True)
+class Text:
+    """A document, or one passage of a large one."""
+
+    text: str
+    is_first: bool = True
+    is_last: bool = True
+
+
+Example = Chat | Completion | Text
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,14 @@ class TokenSequence:
     @classmethod
     def of(cls, ids: list[int], supervised: list[bool]) -> "TokenSequence":
         return cls(np.array(ids, dtype=np.int32), np.array([False, *supervised[1:]])[: len(ids)])
+
+    @classmethod
+    def with_spans(cls, ids: list[int], spans: list[tuple[int, int]]) -> "TokenSequence":
+        """Supervised from the start of each span up to its end."""
+        supervised = np.zeros(len(ids), dtype=np.bool_)
+        for start, end in spans:
+            supervised[max(1, start) : end] = True
+        return cls(np.array(ids, dtype=np.int32), supervised)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -58,4 +78,4 @@ def count_tokens(row: Row) -> int:
 
 
 def count_supervised(row: Row) -> int:
-    return sum(int(sequence.supervised.sum()) for sequence in row)
+    return sum(int(np.count_nonzero(sequence.supervised)) for sequence in row)

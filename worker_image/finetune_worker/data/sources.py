@@ -1,115 +1,112 @@
-"""Reads the job's sources into tokenised rows. No row is dropped or cut without being counted."""
+"""Reads a job's sources into tokenised rows. No row is dropped or cut without being counted."""
 
 import logging
+import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from typing import Any
 
-import xxhash
-
-from finetune_api.status import DataCounts
 from finetune_api.what import Data, Source
 from finetune_worker import heartbeat
-from finetune_worker.data import json_lines
+from finetune_worker.data import files
+from finetune_worker.data.finding import FoundSource, explained
 from finetune_worker.data.formats import read_example
-from finetune_worker.data.rows import BadRow, Row, TokenSequence, count_supervised
+from finetune_worker.data.remarks import Remarks
+from finetune_worker.data.rows import SEE_LOG, BadRow, Example, Row, Text, TokenSequence, count_supervised
 from finetune_worker.data.tokenising import Tokeniser
-from finetune_worker.errors import InvalidData, JobError, StorageUnavailable
-from finetune_worker.places import Inputs
+from finetune_worker.errors import InvalidData, JobError
 
 log = logging.getLogger(__name__)
 
+PROGRESS_SECONDS = 5
 _LOGGED_SKIPS = 20
-_SEE_LOG = " The worker's log has the details."
 
 
-@contextmanager
-def _located(source: Source, inputs: Inputs) -> Iterator[Path]:
-    try:
-        yield inputs.file(source.path)
-    except (FileNotFoundError, NotADirectoryError):
-        path = inputs.resolve(source.path)
-        raise InvalidData(f"{source.path}: there is no such file (looked for {path}). Correct data.train.") from None
-    except (IsADirectoryError, PermissionError) as error:
-        raise InvalidData(f"{source.path}: {error.strerror}. data.train needs a readable JSON Lines file.") from None
-    except OSError as error:
-        raise StorageUnavailable(f"{source.path} cannot be read: {error.strerror}.") from None
+class SourceReader:
+    def __init__(self, data: Data, tokeniser: Tokeniser, max_length: int | None) -> None:
+        self._data, self._tokeniser, self._max_length = data, tokeniser, max_length
+        self.remarks = Remarks()
+        self.skipped = self.truncated = 0
+        self._part = "train"
+        # Of the training rows, and of the evaluation rows.
+        self.first_skips: dict[str, str] = {}
+        self._read, self._began, self._shown = 0, time.monotonic(), time.monotonic()
 
+    def rows(self, found: FoundSource) -> Iterator[Row]:
+        remarks, before, self._part = self.remarks, self._read, found.part
+        for file in found.files:
+            remarks.file = file.name
+            with explained(file.name, found.field):
+                for remarks.line, cells, remarks.item in files.read(file, found.source, remarks):
+                    yield from self._rows(cells, found.source)
+                    self._count_one()
+        if self._read == before:
+            which = "the file has" if len(found.files) == 1 else "its files have"
+            raise InvalidData(f"{found.source.path}: {which} no rows. Correct {found.field}.")
 
-def fingerprint(source: Source, inputs: Inputs) -> str:
-    digest = xxhash.xxh3_128()
-    with _located(source, inputs) as path, path.open("rb") as file:
-        while block := file.read(2**24):
-            digest.update(block)
-            heartbeat.beat()
-    return digest.hexdigest()
+    def _count_one(self) -> None:
+        heartbeat.beat()
+        self._read += 1
+        if (now := time.monotonic()) - self._shown >= PROGRESS_SECONDS:
+            self._shown, speed = now, self._read / (now - self._began)
+            log.info("Tokenising %s: %d rows so far, %.0f a second.", self.remarks.where, self._read, speed)
 
-
-class SourceRows:
-    """Iterate once. `counts` is then complete."""
-
-    def __init__(self, data: Data, inputs: Inputs, tokeniser: Tokeniser, max_length: int | None) -> None:
-        self._data, self._inputs, self._tokeniser, self._max_length = data, inputs, tokeniser, max_length
-        self.counts = DataCounts(rows=0)
-        self._first_skip = ""
-
-    def __iter__(self) -> Iterator[Row]:
-        for source in self._data.train:
-            seen = False
-            with _located(source, self._inputs) as path:
-                for number, line in json_lines.read_lines(path, source.path):
-                    heartbeat.beat()
-                    seen = True
-                    if row := self._row(line, source, f"{source.path}, line {number}"):
-                        self.counts.rows += 1
-                        yield row
-            if not seen:
-                raise InvalidData(f"{source.path}: the file has no rows. Correct data.train.")
-        if not self.counts.rows:
-            raise InvalidData(f"All {self.counts.skipped} rows were skipped. The first: {self._first_skip}")
-
-    def _row(self, line: str, source: Source, where: str) -> Row | None:
+    def _rows(self, cells: dict[str, Any] | BadRow, source: Source) -> list[Row]:
         try:
-            return self._within_length(self._tokenise(line, source), where)
+            example, row = self._tokenise(cells, source)
         except BadRow as problem:
-            if problem.private and self.counts.skipped < _LOGGED_SKIPS:
+            where = self.remarks.where
+            if problem.private and self.skipped < _LOGGED_SKIPS:
                 log.warning("%s: %s: %s", where, problem, problem.private)
-            told = f"{where}: {problem}.{_SEE_LOG if problem.private else ''}"
+            told = f"{where}: {problem}.{f' {SEE_LOG}' if problem.private else ''}"
             if self._data.invalid_rows == "fail":
                 raise InvalidData(f"{told} Fix the row, or set data.invalidRows: skip.") from None
-            self._skip(told)
-            return None
+            return self._skip(told)
+        limit = self._max_length
+        if limit is None or max(map(len, row)) <= limit:
+            return [row]
+        return _pieces(row[0], limit) if isinstance(example, Text) else self._overlong(row, limit)
 
-    def _tokenise(self, line: str, source: Source) -> Row:
+    def _tokenise(self, cells: dict[str, Any] | BadRow, source: Source) -> tuple[Example, Row]:
+        if isinstance(cells, BadRow):
+            raise cells
         try:
-            row = self._tokeniser.tokenise(read_example(json_lines.parse(line), source))
+            example = read_example(cells, source, self.remarks)
+            row = self._tokeniser.tokenise(example, self.remarks)
         except (BadRow, JobError, MemoryError):
             raise
         except Exception as error:  # A template can raise anything, and the text may quote the row.
             raise BadRow(f"tokenising the row raised {type(error).__name__}", traceback.format_exc()) from None
         if not count_supervised(row):
             raise BadRow("no token of the row can be supervised")
-        return row
+        return example, row
 
-    def _within_length(self, row: Row, where: str) -> Row | None:
-        limit, longest = self._max_length, max(map(len, row))
-        if limit is None or longest <= limit:
-            return row
+    def _overlong(self, row: Row, limit: int) -> list[Row]:
         name = "data.maxLength" if self._data.max_length else "the model's context length"
-        problem = f"{where}: the row has {longest} tokens, and {name} is {limit}."
+        problem = f"{self.remarks.where}: the row has {max(map(len, row))} tokens, and {name} is {limit}."
         if self._data.overlong == "fail":
             raise InvalidData(f"{problem} Shorten the row, or set data.overlong to skip or truncate.")
         cut = [TokenSequence(sequence.ids[:limit], sequence.supervised[:limit]) for sequence in row]
         cut = [sequence for sequence in cut if sequence.supervised.any()]
         if self._data.overlong == "skip" or not cut:
-            self._skip(problem if cut else f"{problem} No supervised token is within that.")
-            return None
-        self.counts.truncated += 1
-        return cut
+            return self._skip(problem if cut else f"{problem} No supervised token is within that.")
+        self.truncated += 1
+        if any(len(sequence) > limit and sequence.supervised[limit - 1 : limit + 1].all() for sequence in row):
+            self.remarks.add(
+                "truncation cuts an answer off before its stop token, and such rows do not teach the model to stop. "
+                "Raise data.maxLength, or set data.overlong: skip"
+            )
+        return [cut]
 
-    def _skip(self, problem: str) -> None:
-        self.counts.skipped += 1
-        self._first_skip = self._first_skip or problem
-        if self.counts.skipped <= _LOGGED_SKIPS:
+    def _skip(self, problem: str) -> list[Row]:
+        self.skipped += 1
+        self.first_skips.setdefault(self._part, problem)
+        if self.skipped <= _LOGGED_SKIPS:
             log.warning("Skipped %s", problem)
+        return []
+
+
+def _pieces(text: TokenSequence, limit: int) -> list[Row]:
+    """Each is a row, and starts with the last token of the one before, so that every token is still predicted once."""
+    pieces = (text.ids[start : start + limit] for start in range(0, len(text) - 1, limit - 1))
+    return [[TokenSequence(ids, text.supervised[: len(ids)])] for ids in pieces]

@@ -101,6 +101,11 @@ class BucketStore(Store):
         chosen = choose(list(entries))
         return self._copy({f"{folder}/{name}": (entries[name]["ETag"], entries[name]["Size"]) for name in chosen})
 
+    def files_below(self, folder: str) -> list[str]:
+        """At any depth, named from that folder."""
+        keys = (entry["Key"].removeprefix(self._folder_key(folder)) for entry in self._list(folder, "Contents"))
+        return [key for key in keys if not key.endswith("/")]
+
     def size(self, name: str) -> int:
         return self._request(name, "head_object")["ContentLength"]
 

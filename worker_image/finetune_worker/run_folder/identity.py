@@ -34,6 +34,7 @@ class Identity(Document):
     adapter_source: str | None = None
     adapter_commit: str | None = None
     model_fingerprint: str
+    # Of data.train's sources, and then of data.eval's.
     data_fingerprints: list[str]
     # Names the tokenised data in data/.
     data_key: str
@@ -99,8 +100,9 @@ def _without_places(what: dict[str, Any]) -> dict[str, Any]:
         what["model"].pop(key, None)
     if "adapter" in what["model"]:
         what["model"]["adapter"] = True
-    for source in what["data"]["train"]:
-        del source["path"]
+    for source in (*what["data"]["train"], *what["data"]["eval"]):
+        for key in ("path", "subset", "split", "revision"):
+            source.pop(key, None)
     return what
 
 
@@ -115,6 +117,6 @@ def _differences(path: str, there: Any, here: Any) -> Iterator[str]:
 
 
 def _shown(value: Any) -> str:
-    if isinstance(value, list) and isinstance(value[0], dict):
+    if isinstance(value, list) and value and isinstance(value[0], dict):
         return f"a list of {len(value)}"
     return "absent" if value is None else json.dumps(value, ensure_ascii=False)

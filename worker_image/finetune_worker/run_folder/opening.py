@@ -2,18 +2,15 @@
 
 import hashlib
 import json
-import logging
 import uuid
 from dataclasses import dataclass
 
 from finetune_api.spec import Spec
-from finetune_worker import heartbeat
-from finetune_worker.data import sources
-from finetune_worker.data.dataset import DataSummary, stored_summary, write_dataset
-from finetune_worker.data.tokenising import Tokeniser
-from finetune_worker.errors import InvalidModel, RunMismatch
+from finetune_worker.data.dataset import DataSummary, stored_summary
+from finetune_worker.data.finding import FoundSource, find_sources, sources_of
+from finetune_worker.data.preparing import prepare, with_warnings
+from finetune_worker.errors import RunMismatch
 from finetune_worker.launch import Launch
-from finetune_worker.model import settings
 from finetune_worker.model.files import ModelFiles, locate
 from finetune_worker.places import Inputs
 from finetune_worker.run_folder import FORMAT_VERSION, identity
@@ -21,8 +18,6 @@ from finetune_worker.run_folder.fence import Fence
 from finetune_worker.run_folder.identity import Identity
 from finetune_worker.run_folder.result import MODEL_FOLDER, RESULT_FILE, Result
 from finetune_worker.run_folder.store import Store
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -41,6 +36,8 @@ class _Checked:
     identity: Identity
     is_recorded: bool
     files: ModelFiles
+    # None where the tokenised data is there, and the source was not looked at.
+    sources: list[FoundSource] | None
 
 
 def open_run(launch: Launch, store: Store) -> OpenRun | Result:
@@ -62,7 +59,11 @@ def open_run(launch: Launch, store: Store) -> OpenRun | Result:
     for folder in ("", "data"):
         store.remove_drafts(folder)
     key = checked.identity.data_key
-    data = stored_summary(store, key) or _tokenise(launch, store, checked.files, key)
+    if not (data := stored_summary(store, key)):
+        sources = checked.sources or find_sources(launch.spec.data, Inputs.of(launch, store.patience))
+        data = prepare(launch.spec, checked.files, sources, store, key)
+    if not checked.is_recorded:
+        data = with_warnings(data, launch.spec, checked.files)
     return OpenRun(checked.identity, checked.is_recorded, data, fence.writer, result)
 
 
@@ -80,23 +81,25 @@ def _check(launch: Launch, store: Store) -> _Checked:
     if recorded and (differences := identity.spec_differences(recorded, spec)):
         raise identity.mismatch(store, differences)
 
-    files = locate(spec.model, Inputs.of(launch, store.patience), recorded.pins_for(spec) if recorded else None)
+    inputs = Inputs.of(launch, store.patience)
+    files = locate(spec.model, inputs, recorded.pins_for(spec) if recorded else None)
     # A job that has trained goes on with its tokenised data, whatever has happened to the source.
-    reads_source = not (recorded and assignment.run_id and stored_summary(store, recorded.data_key))
-    current = _identify(launch, store, files, None if reads_source else recorded)
+    if recorded and assignment.run_id and stored_summary(store, recorded.data_key):
+        sources, fingerprints = None, recorded.data_fingerprints
+    else:
+        sources = find_sources(spec.data, inputs)
+        fingerprints = [source.fingerprint() for source in sources]
+    current = _identify(spec, files, fingerprints)
     if recorded:
         _require_same_files(store, recorded, current, spec)
-    return _Checked(recorded or current, recorded is not None, files)
+    return _Checked(recorded or current, recorded is not None, files, sources)
 
 
-def _identify(launch: Launch, store: Store, files: ModelFiles, known_data: Identity | None) -> Identity:
-    spec = launch.spec
+def _identify(spec: Spec, files: ModelFiles, data: list[str]) -> Identity:
     model = files.fingerprint()
-    if known_data:
-        data = known_data.data_fingerprints
-    else:
-        data = [sources.fingerprint(source, Inputs.of(launch, store.patience)) for source in spec.data.train]
-    made_from = json.dumps([FORMAT_VERSION, model, data, spec.digest({"data", "method"})])
+    made_from = [FORMAT_VERSION, model, data, spec.digest({"data", "method"})]
+    if spec.model.chat_template or spec.model.chat_template_args:
+        made_from.append(spec.model.digest({"chat_template", "chat_template_args"}))
     return Identity(
         run_id=uuid.uuid4().hex,
         spec=identity.what_half(spec),
@@ -106,15 +109,15 @@ def _identify(launch: Launch, store: Store, files: ModelFiles, known_data: Ident
         adapter_source=files.adapter and files.adapter.source,
         model_fingerprint=model,
         data_fingerprints=data,
-        data_key=hashlib.sha256(made_from.encode()).hexdigest()[:16],
+        data_key=hashlib.sha256(json.dumps(made_from).encode()).hexdigest()[:16],
     )
 
 
 def _require_same_files(store: Store, recorded: Identity, current: Identity, spec: Spec) -> None:
-    pairs = zip(spec.data.train, recorded.data_fingerprints, current.data_fingerprints, strict=True)
+    pairs = zip(sources_of(spec.data).items(), recorded.data_fingerprints, current.data_fingerprints, strict=True)
     differences = [
-        f"the data in {source.path} (data.train.{index}) is not what it was trained on"
-        for index, (source, there, here) in enumerate(pairs)
+        f"the data in {source.path} ({field}) is not what it was {'evaluated' if 'eval' in field else 'trained'} on"
+        for (field, source), there, here in pairs
         if there != here
     ]
     if recorded.model_fingerprint != current.model_fingerprint:
@@ -122,18 +125,3 @@ def _require_same_files(store: Store, recorded: Identity, current: Identity, spe
         differences.append(f"the model {model} is not the one that it started from")
     if differences:
         raise identity.mismatch(store, differences)
-
-
-def _tokenise(launch: Launch, store: Store, files: ModelFiles, key: str) -> DataSummary:
-    heartbeat.begin("tokenising the data")
-    config, tokenizer = settings.load_config(files), settings.load_tokenizer(files)
-    data, context = launch.spec.data, settings.context_length(config)
-    if data.max_length and context and data.max_length > context and not getattr(config, "rope_parameters", None):
-        raise InvalidModel(f"data.maxLength is {data.max_length}, but {files.source} has only {context} positions.")
-    tokeniser = Tokeniser(tokenizer, settings.declared_stop_ids(files, tokenizer))
-    rows = sources.SourceRows(data, Inputs.of(launch, store.patience), tokeniser, data.max_length or context)
-    summary = write_dataset(store, key, rows, tokeniser)
-    log.info(
-        "Tokenised %d rows (%d skipped, %d truncated).", rows.counts.rows, rows.counts.skipped, rows.counts.truncated
-    )
-    return summary

@@ -1,3 +1,34 @@
-"""To be written."""
+"""`alpaca`: an instruction with an optional input, and the output to learn; also a system prompt and earlier turns."""
 
-COLUMNS = ("alpaca",)
+from finetune_worker.data.cells import Cells, as_list, as_text, optional_text
+from finetune_worker.data.formats.messages import read_tools, with_system
+from finetune_worker.data.rows import BadRow, Chat, Completion, Example, Message
+
+COLUMNS = ("instruction", "output")
+ON_REQUEST = ("tools",)
+
+
+def read(cells: Cells) -> Example:
+    prompt = as_text(cells.get("instruction"), "the instruction")
+    if given := optional_text(cells.get("input"), "the input"):
+        prompt = f"{prompt}\n\n{given}" if prompt else given
+    if not prompt.strip():
+        raise BadRow("the instruction is empty, so the output answers nothing")
+    if not (output := optional_text(cells.get("output"), "the output")):
+        raise BadRow("the output is empty, so there is nothing to learn from it")
+    earlier = with_system(cells.get("system"), _history(cells.get("history")))
+    tools = read_tools(cells.get("tools")) if cells.is_mapped("tools") else None
+    return Chat([*earlier, *_exchange(prompt, output)], tools) if earlier or tools else Completion(prompt, output)
+
+
+def _history(cell: object) -> list[Message]:
+    messages = []
+    for number, pair in enumerate(as_list(cell or [], "the history's entries", "[prompt, answer] pairs"), start=1):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise BadRow(f"entry {number} of the history should be a pair, [prompt, answer]")
+        messages += _exchange(*(as_text(text, f"each half of entry {number} of the history") for text in pair))
+    return messages
+
+
+def _exchange(prompt: str, answer: str) -> list[Message]:
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]

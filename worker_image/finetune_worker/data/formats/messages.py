@@ -1,32 +1,56 @@
-"""`messages`: a conversation as a list of {role, content}."""
+"""`messages`: a conversation as a list of {role, content}, as OpenAI's API has it."""
 
-import json
 from typing import Any
 
-from finetune_worker.data.cells import Cells, as_text
+from finetune_worker.data.cells import Cells, as_list, as_text, optional_text, parsed
 from finetune_worker.data.rows import BadRow, Chat, Message
 
 COLUMNS = ("messages",)
+ON_REQUEST = ("system",)
 ROLES = ("system", "developer", "user", "assistant", "tool")
+
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_REASONING_PARTS = ("thinking", "reasoning")
 
 
 def read(cells: Cells) -> Chat:
-    tools = _parsed(cells.get("tools"), "the tools") or None
-    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise BadRow("the tools should be a list of JSON schemas")
-    return Chat(read_messages(cells.get("messages")), tools)
+    system = cells.get("system") if cells.is_mapped("system") else None
+    return Chat(with_system(system, read_messages(cells.get("messages"))), read_tools(cells.get("tools")))
 
 
 def read_messages(value: object) -> list[Message]:
-    if not isinstance(value, list):
-        raise BadRow("the messages should be a list of {role, content} objects")
-    return [_message(item, f"message {number}") for number, item in enumerate(value, start=1)]
+    items = as_list(value, "the messages", "{role, content} objects")
+    return [read_message(item, f"message {number}") for number, item in enumerate(items, start=1)]
 
 
-def _message(item: object, where: str) -> Message:
+def read_tools(value: object) -> list[dict[str, Any]] | None:
+    tools = parsed(value, "the tools") or None
+    if isinstance(tools, list):
+        tools = [parsed(tool, "the tools") for tool in tools]
+    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise BadRow("the tools should be a list of JSON schemas")
+    return tools
+
+
+def with_system(cell: object, messages: list[Message]) -> list[Message]:
+    if not (system := optional_text(cell, "the system prompt")):
+        return messages
+    if not messages or messages[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *messages]
+    if messages[0]["content"] != system:
+        raise BadRow("the row has one system prompt in its column and another in its first message")
+    return messages
+
+
+def lowered(item: dict[str, Any]) -> dict[str, Any]:
+    """With keys in lower case, and without nulls."""
+    return {key.strip().lower(): value for key, value in item.items() if value is not None}
+
+
+def read_message(item: object, where: str) -> Message:
     if not isinstance(item, dict):
         raise BadRow(f"{where} should be an object with role and content")
-    message = {key.strip().lower(): value for key, value in item.items() if value is not None}
+    message = lowered(item)
     role = str(message.get("role", "")).strip().lower()
     if role not in ROLES:
         found, private = ("an unknown", f"{message['role']!r:.40}") if "role" in message else ("no", "")
@@ -35,32 +59,35 @@ def _message(item: object, where: str) -> Message:
         raise BadRow(f"{where} has a weight other than 0 or 1")
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = _tool_calls(calls, where)
+    elif message.get("function_call"):
+        raise BadRow(f"{where} has a function_call, which chat templates read only as one of its tool_calls")
     elif "content" not in message:
         raise BadRow(f"{where} has no content")
-    return {**message, "role": role, "content": _content(message.get("content", ""), where)}
+    content = message.get("content", "")
+    if isinstance(content, list):
+        return {**message, "role": role, **_joined(content, where)}
+    return {**message, "role": role, "content": as_text(content, f"the content of {where}")}
 
 
-def _content(value: object, where: str) -> str:
-    if not isinstance(value, list):
-        return as_text(value, f"the content of {where}")
-    if not all(isinstance(part, dict) and part.get("type") == "text" for part in value):
-        raise BadRow(f"the content of {where} has a part that is not text")
-    return "".join(as_text(part.get("text"), f"a part of {where}") for part in value)
+def _joined(parts: list[Any], where: str) -> dict[str, str]:
+    fields = {"content": ""}
+    for part in parts:
+        part = lowered(part) if isinstance(part, dict) else {}
+        if (kind := str(part.get("type")).lower()) not in (*_TEXT_PARTS, *_REASONING_PARTS):
+            raise BadRow(f"the content of {where} has a part that is not text")
+        field = "content" if kind in _TEXT_PARTS else "reasoning_content"
+        fields[field] = fields.get(field, "") + as_text(part.get("text", part.get(kind)), f"a part of {where}")
+    return fields
 
 
 def _tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
-    calls = _parsed(calls, f"the tool calls in {where}")
+    calls = parsed(calls, f"the tool calls in {where}")
     calls = calls if isinstance(calls, list) else [calls]
     functions = [call.get("function", call) if isinstance(call, dict) else None for call in calls]
     for function in functions:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise BadRow(f"{where} has a tool call without a function's name")
-        function["arguments"] = _parsed(function.get("arguments") or {}, f"the tool arguments in {where}")
+        if "arguments" not in function and any(function.get(key) for key in ("parameters", "args", "input")):
+            raise BadRow(f"{where} has a tool call whose arguments are under another key than `arguments`")
+        function["arguments"] = parsed(function.get("arguments") or {}, f"the tool arguments in {where}")
     return calls
-
-
-def _parsed(value: Any, what: str) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) and value else value
-    except json.JSONDecodeError as error:
-        raise BadRow(f"{what} are not valid JSON ({error.msg})") from None

@@ -1,3 +1,56 @@
-"""To be written."""
+"""`sharegpt`: a conversation as a list of {from, value}, in which a function call and its result are turns too."""
 
-COLUMNS = ("sharegpt",)
+from typing import Any
+
+from finetune_worker.data.cells import Cells, as_list, parsed
+from finetune_worker.data.formats.messages import lowered, read_message, read_tools, with_system
+from finetune_worker.data.rows import BadRow, Chat, Message
+
+COLUMNS = ("conversations",)
+
+_CALL = "function_call"
+_ROLES = {
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "assistant", "model", _CALL), "assistant"),
+    **dict.fromkeys(("observation", "function_response", "tool"), "tool"),
+    "system": "system",
+}
+
+
+def read(cells: Cells) -> Chat:
+    turns = as_list(cells.get("conversations"), "the conversations", "{from, value} objects")
+    messages = [_message(turn, f"message {number}") for number, turn in enumerate(turns, start=1)]
+    tools = read_tools(cells.get("tools"))
+    return Chat(with_system(cells.get("system"), _with_names(messages)), tools and [_function(tool) for tool in tools])
+
+
+def _message(turn: object, where: str) -> Message:
+    if not isinstance(turn, dict):
+        raise BadRow(f"{where} should be an object with from and value")
+    fields = lowered(turn)
+    speaker = str(fields.pop("from", fields.get("role", ""))).strip().lower()
+    if speaker not in _ROLES:
+        problem = f"{where} has {'an unknown' if speaker else 'no'} `from`; the known ones are {', '.join(_ROLES)}"
+        raise BadRow(problem, speaker and f"{speaker!r:.40}")
+    value = fields.pop("value", fields.pop("content", None))
+    if speaker != _CALL:
+        return read_message({**fields, "role": _ROLES[speaker], "content": value}, where)
+    calls = parsed(value, f"the function calls in {where}")
+    calls = [_function(call) for call in (calls if isinstance(calls, list) else [calls])]
+    return read_message({**fields, "role": "assistant", "tool_calls": calls}, where)
+
+
+def _function(given: Any) -> Any:
+    """ShareGPT has functions and calls bare, and chat templates expect them wrapped."""
+    return given if isinstance(given, dict) and "function" in given else {"type": "function", "function": given}
+
+
+def _with_names(messages: list[Message]) -> list[Message]:
+    """Some templates print which function a result is from. Results come in the order of the calls."""
+    waiting: list[str] = []
+    for message in messages:
+        if message["role"] != "tool":
+            waiting = [call.get("function", call)["name"] for call in message.get("tool_calls", ())]
+        elif waiting:
+            message.setdefault("name", waiting.pop(0))
+    return messages

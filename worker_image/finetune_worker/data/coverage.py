@@ -1,0 +1,65 @@
+"""Checks that a chat template has written everything that a conversation holds."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from finetune_worker.data.rows import BadRow, Message
+
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+
+
+def function_of(tool: dict[str, Any]) -> dict[str, Any]:
+    return tool["function"] if isinstance(tool.get("function"), dict) else tool
+
+
+def texts_of(message: Message) -> list[str]:
+    """What must show in a rendered message."""
+    reasoning = next((str(message[key]) for key in _REASONING if message.get(key)), "")
+    return [text for text in (reasoning, message["content"], *calls_of(message)) if text.strip()]
+
+
+def calls_of(message: Message) -> list[str]:
+    texts = []
+    for function in map(function_of, message.get("tool_calls", ())):
+        # Other text may be written with \u escapes.
+        texts += [function["name"], *(text for text in strings_in(function["arguments"]) if _is_plain(text))]
+    return texts
+
+
+def strings_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield key
+            yield from strings_in(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from strings_in(item)
+
+
+def require_rendered(texts: list[str], rendered: str, what: str) -> None:
+    if _holds(rendered, [text.strip() for text in texts]):
+        return
+    # Templates trim and re-wrap text, and some quote a tool's result as JSON, so only its letters are compared.
+    if not _holds(_letters(rendered), [_letters(text) for text in texts]):
+        raise BadRow(f"the model's chat template leaves out part of {what}")
+
+
+def _holds(rendered: str, texts: list[str]) -> bool:
+    # Each is struck out once found, so that a tool's name in the content does not pass for its call.
+    for text in sorted(filter(None, texts), key=len, reverse=True):
+        if text not in rendered:
+            return False
+        rendered = rendered.replace(text, " ", 1)
+    return True
+
+
+def _is_plain(text: str) -> bool:
+    # Shorter ones are as likely to be struck out of another's place as out of their own.
+    return len(text) > 2 and text.isascii() and text.isprintable()
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"\\+[nrt]|</?think>|[\W_]", "", text)

@@ -1,0 +1,128 @@
+"""JSON Lines and JSON. Each row is parsed alone, so that none takes on another's keys or types."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, BinaryIO, TextIO
+
+from finetune_api.what import Source
+from finetune_worker.data.cells import TypedNumber
+from finetune_worker.data.files.records import (
+    MAX_ROW_CHARACTERS,
+    NOT_UTF8,
+    TOO_LARGE,
+    BadFile,
+    Record,
+    decoded,
+    is_too_large,
+    is_unicode,
+    numbered_lines,
+    require_text,
+)
+from finetune_worker.data.remarks import Remarks
+from finetune_worker.data.rows import BadRow
+from finetune_worker.errors import first_line
+
+SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+_DECODER = json.JSONDecoder(parse_float=TypedNumber, strict=False)
+# An array, or an object that goes on in the next line.
+_SPANS_LINES = re.compile(r"\s*(\[|\{[ \t]*\n)")
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+_SURROGATE = re.compile(r"\\u[dD]")
+
+
+def read(stream: BinaryIO, source: Source, remarks: Remarks) -> Iterator[Record]:
+    text = decoded(stream)
+    spans_lines = _SPANS_LINES.match(text.read(2**12))
+    text.seek(0)
+    yield from _values(text) if spans_lines else _lines(text)
+
+
+def starts_with_row(stream: BinaryIO) -> bool:
+    """Whether this is JSON Lines, whatever its name says."""
+    return re.match(r'\s*\{\s*"[^"\n]*"\s*:', decoded(stream).read(2**12)) is not None
+
+
+def _lines(text: TextIO) -> Iterator[Record]:
+    for number, line in numbered_lines(text):
+        if is_too_large(line):
+            yield Record(number, BadRow(TOO_LARGE))
+        elif (line := line.strip()).strip(",; \t"):
+            yield Record(number, _parse_line(line))
+
+
+def _parse_line(line: str) -> dict[str, Any] | BadRow:
+    try:
+        # Files joined with `cat` keep their byte-order marks.
+        return _cells(_DECODER.decode(line.removeprefix("\ufeff")), line)
+    except json.JSONDecodeError as error:
+        return BadRow(f"the line is not one JSON object ({error.msg}, column {error.colno})")
+    except (ValueError, RecursionError) as error:
+        return BadRow(f"the line is beyond what JSON may hold here ({first_line(error):.80})")
+
+
+def _cells(value: object, written: str) -> dict[str, Any] | BadRow:
+    if not is_unicode(written):
+        return BadRow(NOT_UTF8)
+    if not isinstance(value, dict):
+        return BadRow("the row is JSON, but not an object with named columns")
+    if _SURROGATE.search(written) and not is_unicode(json.dumps(value, ensure_ascii=False)):
+        return BadRow("the line has half of a \\u surrogate pair, which is no character")
+    return value
+
+
+def _values(text: TextIO) -> Iterator[Record]:
+    """The items of arrays, or objects one after another, without holding the file in memory."""
+    window, in_array, item, last_line = _Window(text), False, 0, 0
+    while following := window.skip_separators():
+        if following == ("]" if in_array else "["):
+            in_array = not in_array
+            window.advance(1)
+            continue
+        line, item = window.line, item + 1
+        yield Record(line, _cells(*window.take_value()), item if line == last_line else None)
+        last_line = line
+    if in_array:
+        raise BadFile(window.line, "the JSON array is never closed, so the file may be cut short. Save it again.")
+
+
+class _Window:
+    """Holds enough of a text for the largest row that is allowed."""
+
+    def __init__(self, text: TextIO) -> None:
+        self._text, self._held, self._at, self._has_all = text, "", 0, False
+        self.line = 1
+        self.advance(0)
+        require_text(self._held[:2], 1)
+
+    def advance(self, count: int) -> None:
+        self.line += self._held.count("\n", self._at, self._at + count)
+        self._at += count
+        if not self._has_all and len(self._held) - self._at <= MAX_ROW_CHARACTERS:
+            more = self._text.read(2 * MAX_ROW_CHARACTERS)
+            self._held, self._at, self._has_all = self._held[self._at :] + more, 0, len(more) < 2 * MAX_ROW_CHARACTERS
+
+    def skip_separators(self) -> str:
+        """Returns the next character, if there is one."""
+        while (gap := _BETWEEN_ROWS.match(self._held, self._at)) and gap[0]:
+            self.advance(len(gap[0]))
+        return self._held[self._at : self._at + 1]
+
+    def take_value(self) -> tuple[object, str]:
+        too_large = f"{TOO_LARGE}. Shorten it. If it holds all the rows, save them as an array or as JSON Lines."
+        try:
+            value, end = _DECODER.raw_decode(self._held, self._at)
+        except json.JSONDecodeError as error:
+            runs_on = error.msg.startswith("Unterminated") and not self._has_all
+            if runs_on or error.pos - self._at > MAX_ROW_CHARACTERS:
+                raise BadFile(self.line, too_large) from None
+            line = self.line + self._held.count("\n", self._at, error.pos)
+            raise BadFile(line, f"this is not valid JSON ({error.msg.removesuffix(' at')}). Correct it.") from None
+        except (ValueError, RecursionError) as error:
+            problem = f"the row is beyond what JSON may hold here ({first_line(error):.80}). Correct it."
+            raise BadFile(self.line, problem) from None
+        if len(written := self._held[self._at : end]) > MAX_ROW_CHARACTERS:
+            raise BadFile(self.line, too_large)
+        self.advance(len(written))
+        return value, written

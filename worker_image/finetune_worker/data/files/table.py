@@ -1,0 +1,117 @@
+"""CSV and TSV, as spreadsheets and programs save them. Every cell is text as typed."""
+
+import csv
+import itertools
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from finetune_api.what import COLUMNS, Source
+from finetune_worker.data import formats
+from finetune_worker.data.files.records import (
+    MAX_ROW_CHARACTERS,
+    NOT_UTF8,
+    TOO_LARGE,
+    BadFile,
+    Record,
+    decoded,
+    is_too_large,
+    is_unicode,
+    numbered_lines,
+)
+from finetune_worker.data.remarks import Remarks
+from finetune_worker.data.rows import SEE_LOG, BadRow
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = (".csv", ".tsv")
+
+_SEPARATORS = ",\t;|"
+_LINES_ABOVE_HEADER = 20
+_BLANK = f"{_SEPARATORS} \n"
+_QUOTING = "Put a cell that holds a quote, a separator or a line break in double quotes, and double its own quotes."
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    names: list[str]
+    separator: str
+    # The file puts a space after each separator.
+    is_spaced: bool
+
+
+def read(stream: BinaryIO, source: Source, remarks: Remarks) -> Iterator[Record]:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    lines = _within_limit(numbered_lines(decoded(stream)))
+    if not (header := _find_header(lines, source, remarks)):
+        return
+    reader = csv.reader(
+        (line for _, line in lines), delimiter=header.separator, skipinitialspace=header.is_spaced, strict=True
+    )
+    start = header.line + 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield Record(start, _named(cells, header))
+            start = header.line + reader.line_num + 1
+    except csv.Error as error:
+        problem = f"{TOO_LARGE}, or a quote is never closed" if "limit" in str(error) else "the quotes do not pair up"
+        raise BadFile(start, f"{problem}. {_QUOTING}") from None
+
+
+def _within_limit(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    for number, line in lines:
+        if is_too_large(line):
+            raise BadFile(number, f"{TOO_LARGE}. Shorten it.")
+        yield number, line
+
+
+def _find_header(lines: Iterator[tuple[int, str]], source: Source, remarks: Remarks) -> _Header | None:
+    """The first line that, split at one of the separators, names the columns of a format."""
+    above: list[tuple[int, str]] = []
+    for number, line in itertools.islice((pair for pair in lines if pair[1].strip(_BLANK)), _LINES_ABOVE_HEADER + 1):
+        for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
+            names = [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+            # One name alone could as well be a cell, below a header that we do not know.
+            is_sure = not any(separator in text.strip(_BLANK) for _, text in above)
+            if (matched := formats.columns_matched(names, source)) > 1 or (matched and is_sure):
+                if above:
+                    remarks.add("what stands above the table's header is left out", line=above[0][0])
+                _refuse_doubles(names, source, number)
+                return _Header(number, names, separator, 0 < line.count(f"{separator} ") >= len(names) - 1)
+        above.append((number, line))
+    if not above:
+        return None
+    # It may be a row, and so is not for the job's status.
+    log.warning("The table's first line is %.300r.", above[0][1].strip())
+    raise BadFile(
+        above[0][0],
+        f"no header names the columns of a format: {formats.needs(source)}. "
+        f"Add a header, or map its names with `columns`. {SEE_LOG}",
+    )
+
+
+def _refuse_doubles(names: list[str], source: Source, line: int) -> None:
+    for name in (source.columns.get(column, column) for column in COLUMNS):
+        if [found.casefold() for found in names].count(name.casefold()) > 1 and names.count(name) != 1:
+            raise BadFile(line, f"the header has the column {name!r} twice. Rename one.")
+
+
+def _named(cells: list[str], header: _Header) -> dict[str, Any] | BadRow:
+    names, whole = header.names, "".join(cells)
+    if len(whole) > MAX_ROW_CHARACTERS:
+        return BadRow(TOO_LARGE)
+    if not is_unicode(whole):
+        return BadRow(NOT_UTF8)
+    # A separator at the end of the header makes a column with no name, and a stray one in a cell would fill it.
+    width = max(index for index, name in enumerate(names, start=1) if name)
+    if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+        return BadRow(
+            f"the row has {len(cells)} cells and the header has {width} "
+            f"(a cell that holds {header.separator!r} or a line break needs double quotes)"
+        )
+    if all(cell.strip("\ufeff ") == name for name, cell in zip(names, cells, strict=False)):
+        return BadRow("the row repeats the header")
+    return {name: cell for name, cell in zip(names, cells, strict=False) if name}

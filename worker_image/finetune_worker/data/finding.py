@@ -1,0 +1,95 @@
+"""Finds the files of a job's sources, on this node, and fingerprints them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import xxhash
+
+from finetune_api.what import HUB_DATA, Data, Source
+from finetune_worker import heartbeat
+from finetune_worker.data import choosing, hub
+from finetune_worker.data.files import SUFFIXES, DataFile
+from finetune_worker.data.rows import Part
+from finetune_worker.errors import InvalidData, StorageUnavailable
+from finetune_worker.places import Inputs
+
+
+@dataclass(frozen=True)
+class FoundSource:
+    # Such as data.train.0.
+    field: str
+    source: Source
+    files: list[DataFile]
+    # The files of a folder that are not data.
+    left_out: tuple[str, ...] = ()
+
+    @property
+    def part(self) -> Part:
+        return "train" if self.field.startswith("data.train") else "eval"
+
+    def fingerprint(self) -> str:
+        """Of the files' contents, in order."""
+        digests = [self._digest(file) for file in self.files]
+        return digests[0] if len(digests) == 1 else xxhash.xxh3_128_hexdigest(" ".join(digests).encode())
+
+    def _digest(self, file: DataFile) -> str:
+        digest = xxhash.xxh3_128()
+        with explained(file.name, self.field), file.path.open("rb") as stream:
+            while block := stream.read(2**24):
+                digest.update(block)
+                heartbeat.beat()
+        return digest.hexdigest()
+
+
+def sources_of(data: Data) -> dict[str, Source]:
+    parts = {"train": data.train, "eval": data.eval}
+    return {f"data.{part}.{index}": source for part, sources in parts.items() for index, source in enumerate(sources)}
+
+
+def find_sources(data: Data, inputs: Inputs) -> list[FoundSource]:
+    found = []
+    for field, source in sources_of(data).items():
+        with explained(source.path, field):
+            found.append(_find(field, source, inputs))
+    return found
+
+
+@contextmanager
+def explained(name: str, field: str) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise InvalidData(
+            f"{name}: there is no such file (looked for {error.filename or error}). Correct {field}."
+        ) from None
+    except (IsADirectoryError, PermissionError) as error:
+        raise InvalidData(f"{name}: {error.strerror}. {field} needs files that the workers' user may read.") from None
+    except OSError as error:
+        raise StorageUnavailable(f"{name} cannot be read: {error.strerror}.") from None
+
+
+def _find(field: str, source: Source, inputs: Inputs) -> FoundSource:
+    def fetch(folder: str, names: list[str]) -> list[DataFile]:
+        paths = [f"{folder.removesuffix('/')}/{name}" if folder else name for name in names]
+        return [DataFile(path, inputs.file(path)) for path in paths]
+
+    path = source.path
+    if path.startswith(HUB_DATA):
+        return FoundSource(field, source, hub.download(source, field))
+    # A name is taken literally first: it may have brackets in it.
+    with suppress(FileNotFoundError):
+        if not path.endswith("/") and (local := inputs.file(path)).exists() and not local.is_dir():
+            return FoundSource(field, source, [DataFile(path, local)])
+    if names := choosing.visible(inputs.files_below(path)):
+        if not (chosen := choosing.data_among(names)):
+            raise InvalidData(f"{path}: no file in this folder is data ({', '.join(SUFFIXES)}). Correct {field}.")
+        return FoundSource(field, source, fetch(path, chosen), tuple(sorted({*names} - {*chosen})))
+    folder, pattern = choosing.split_glob(path)
+    depth = None if "**" in pattern else pattern.count("/")
+    if pattern and (names := choosing.matching(inputs.files_below(folder, depth), pattern)):
+        return FoundSource(field, source, fetch(folder, names))
+    if "://" in path and not path.startswith("s3://"):
+        raise InvalidData(f"{path}: data is read from files, s3:// and {HUB_DATA} only. Correct {field}.")
+    problem = "no file matches" if pattern else "there is no such file, or folder with files"
+    raise InvalidData(f"{path}: {problem} (looked for {inputs.resolve(path)}). Correct {field}.")

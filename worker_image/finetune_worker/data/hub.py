@@ -1,0 +1,144 @@
+"""Downloads the files of a Hub data set's subset and split.
+
+They are then read like any others. `datasets` would merge the rows' schemas and infer the types of cells.
+"""
+
+import re
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import unquote
+
+import yaml
+from huggingface_hub import HfApi
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
+from huggingface_hub.repocard import metadata_load
+
+from finetune_api.what import HUB_DATA, Source
+from finetune_worker import heartbeat
+from finetune_worker.data import choosing
+from finetune_worker.data.files import SUFFIXES, DataFile
+from finetune_worker.errors import HubUnavailable, InvalidData, JobError, StorageUnavailable, first_line
+
+TIMEOUT_SECONDS = 30
+_CARD = "README.md"
+_ADDRESS = re.compile(r"(?P<repo>[^/@]*(/[^/@]+)?)(@(?P<revision>refs/(convert|pr)/\w+|[^/]+))?/?(?P<inside>.*)")
+# The words by which the Hub puts files in splits when the card does not.
+_SPLIT_WORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|dev|val",
+    "test": "test|testing|eval|evaluation",
+}
+
+Splits = dict[str, list[str]]
+
+
+class _Unclear(Exception):
+    """The source does not lead to data files in this repository."""
+
+
+def download(source: Source, field: str) -> list[DataFile]:
+    address = _ADDRESS.match(source.path.removeprefix(HUB_DATA))
+    assert address, "every part of the pattern is optional"
+    repo, revision = address["repo"], source.revision or unquote(address["revision"] or "main")
+    api = HfApi()
+
+    def fetch(name: str) -> Path:
+        return Path(str(api.hf_hub_download(repo, name, repo_type="dataset", revision=commit)))
+
+    try:
+        with heartbeat.while_data_moves(f"downloading {source.path}"):
+            commit = api.dataset_info(repo, revision=revision, timeout=TIMEOUT_SECONDS).sha
+            names = api.list_repo_files(repo, repo_type="dataset", revision=commit)
+            chosen = _named(names, address["inside"], source) if address["inside"] else _split(names, source, fetch)
+            return [DataFile(f"{HUB_DATA}{repo}/{name}", fetch(name)) for name in chosen]
+    except _Unclear as problem:
+        raise InvalidData(f"{source.path}: {problem}. Correct {field}.") from None
+    except Exception as error:  # The client's transport errors share no base class.
+        raise _explained(error, f"{source.path} (revision {revision})", field) from None
+
+
+def _named(names: list[str], inside: str, source: Source) -> list[str]:
+    if source.subset or source.split:
+        raise _Unclear("a path to files inside a data set cannot have a subset or a split too")
+    chosen = [inside] if inside in names else choosing.matching(names, inside) or _in_folder(names, inside)
+    if not chosen:
+        raise _Unclear("the data set has no such file or folder")
+    return chosen
+
+
+def _split(names: list[str], source: Source, fetch: Callable[[str], Path]) -> list[str]:
+    try:
+        card = (metadata_load(fetch(_CARD)) if _CARD in names else None) or {}
+        configs = {str(config.get("config_name", "default")): config for config in card.get("configs") or [{}]}
+        splits = _splits_of(_config(configs, source.subset), names)
+    except (yaml.YAMLError, UnicodeError, AttributeError, KeyError, TypeError):
+        raise _Unclear(f"the configs in its {_CARD} cannot be read, so the path has to name its files") from None
+    if not (found := [name for name, files in splits.items() if files]):
+        raise _Unclear(f"the data set has no file of a type that can be read ({', '.join(SUFFIXES)})")
+    if (split := source.split or "train") not in found:
+        raise _Unclear(f"there is no split {split}; the splits are {', '.join(found)}")
+    return splits[split]
+
+
+def _config(configs: dict[str, Any], subset: str | None) -> dict[str, Any]:
+    defaults = [name for name, config in configs.items() if config.get("default")]
+    defaults += [name for name in configs if name == "default" or len(configs) == 1]
+    if (name := subset or next(iter(defaults), None)) not in configs:
+        problem = f"there is no subset {subset}" if subset else "the data set has no default subset"
+        raise _Unclear(f"{problem}; the subsets are {', '.join(configs):.500}")
+    return configs[name]
+
+
+def _splits_of(config: dict[str, Any], names: list[str]) -> Splits:
+    folder = config.get("data_dir") or ""
+    if not (listed := config.get("data_files")):
+        return _by_name(_in_folder(names, folder))
+    splits: Splits = {}
+    for entry in _as_list(listed):
+        split, patterns = (str(entry["split"]), entry["path"]) if isinstance(entry, dict) else ("train", entry)
+        for pattern in _as_list(patterns):
+            matches = choosing.matching(names, str(PurePosixPath(folder, pattern)))
+            splits.setdefault(split, []).extend(choosing.data_among(matches))
+    return splits
+
+
+def _by_name(names: list[str]) -> Splits:
+    splits: Splits = {}
+    for name in names:
+        if shard := re.fullmatch(r"data/(\w+)-\d{5}-of-\d{5}.*", name):
+            splits.setdefault(shard[1], []).append(name)
+    if splits:
+        return splits
+    # A folder's name says more than a file's.
+    for ending in (r"([-._ 0-9][^/]*)?/", r"[-._ 0-9][^/]*$"):
+        for split, words in _SPLIT_WORDS.items():
+            splits[split] = [name for name in names if re.search(rf"(^|[-._ 0-9/])({words}){ending}", name)]
+        if any(splits.values()):
+            return splits
+    return {"train": names}
+
+
+def _in_folder(names: list[str], folder: str) -> list[str]:
+    return choosing.data_among([name for name in names if PurePosixPath(name).is_relative_to(folder)])
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _explained(error: BaseException, name: str, field: str) -> JobError:
+    cause: BaseException | None = error
+    while cause:
+        status = cause.response.status_code if isinstance(cause, HfHubHTTPError) else None
+        if status in (400, 401, 403, 404, 410, 451) or isinstance(cause, HFValidationError):
+            return InvalidData(
+                f"{name} is not on the Hub, or is private or gated{f' (HTTP {status})' if status else ''}. "
+                f"Correct {field}, or set HF_TOKEN."
+            )
+        if isinstance(cause, OfflineModeIsEnabled):
+            return InvalidData(f"{name}: HF_HUB_OFFLINE forbids asking the Hub. Unset it, or give {field} a folder.")
+        cause = cause.__cause__
+    if isinstance(error, OSError) and error.filename:
+        return StorageUnavailable(f"The Hub's cache cannot take {name}: {error.strerror} ({error.filename}).")
+    return HubUnavailable(f"{name} cannot be downloaded from the Hub now: {first_line(error)}")

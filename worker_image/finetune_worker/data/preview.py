@@ -1,0 +1,52 @@
+"""What a job would train on, for `finetune check`. It is prepared as for a run, in a folder that is thrown away."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from finetune_api.job import FineTuneJob
+from finetune_api.messages import Assignment
+from finetune_worker.data.dataset import Dataset, DataSummary
+from finetune_worker.data.finding import find_sources
+from finetune_worker.data.order import Order
+from finetune_worker.data.preparing import prepare, with_warnings
+from finetune_worker.data.rows import Row
+from finetune_worker.errors import InvalidModel
+from finetune_worker.launch import Site
+from finetune_worker.model import settings
+from finetune_worker.model.files import locate
+from finetune_worker.places import Inputs
+from finetune_worker.run_folder.folder_store import FolderStore
+
+_KEY = "preview"
+
+
+@dataclass(frozen=True)
+class Preview:
+    summary: DataSummary
+    steps: int
+    rows: list[Row]
+    tokenizer: Any
+
+
+def preview(job: FineTuneJob, folder: Path, storage: Path, rows: int) -> Preview:
+    """Relative paths start from `folder`, and `storage` has the run folder of model.fromJob."""
+    spec, name = job.spec, job.metadata
+    assignment = Assignment(order="wait", job_name=name.name, job_uid=name.uid, namespace=name.namespace)
+    with TemporaryDirectory(prefix="finetune-check-") as scratch:
+        inputs = Inputs.at(Site(storage, folder, Path(scratch, "cache"), single_host=True), assignment, spec)
+        files, store = locate(spec.model, inputs, weights=False), FolderStore(Path(scratch))
+        summary = prepare(spec, files, find_sources(spec.data, inputs), store, _KEY)
+        if summary.largest_id >= (vocabulary := settings.load_config(files).get_text_config().vocab_size):
+            raise InvalidModel(
+                f"The tokenizer of {files.source} gives the token {summary.largest_id}, but the model has "
+                f"only {vocabulary} embeddings. Use the tokenizer that belongs to the model."
+            )
+        dataset = Dataset(store, _KEY)
+        return Preview(
+            with_warnings(summary, spec, files),
+            Order(len(dataset), spec.training, spec.data.shuffle).total_steps,
+            [dataset[index] for index in range(min(rows, len(dataset)))],
+            settings.load_tokenizer(files),
+        )

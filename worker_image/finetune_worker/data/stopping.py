@@ -1,0 +1,70 @@
+"""Warns when a job could not teach its model the token that ends a turn."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from finetune_api.spec import Spec
+from finetune_worker.model import settings
+from finetune_worker.model.files import ModelFiles
+
+_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)(\.weight)?$")
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|embeddings?|word_embeddings|wte)(\.weight)?$")
+_NEIGHBOURS = 64
+
+
+def warnings(spec: Spec, files: ModelFiles, turn_end_ids: list[int]) -> list[str]:
+    """An adapter can steer towards a token only if that token's frozen row in the head sets it apart."""
+    if not spec.lora or not turn_end_ids or any(map(_HEAD.search, spec.lora.also_train)):
+        return []
+    if any(map(_EMBEDDING.search, spec.lora.also_train)) and _is_tied(files):
+        return []
+    causes = dict.fromkeys(_unknown_to_the_model(files, turn_end_ids), "only model.chatTemplate ends a turn with it")
+    causes |= dict.fromkeys(_untrained(files, turn_end_ids), "its row in the output head looks untrained")
+    if not causes:
+        return []
+    tokenizer = settings.load_tokenizer(files)
+    return [
+        f"The model may not learn to stop at {tokenizer.convert_ids_to_tokens(token)}: {cause}, and LoRA leaves the "
+        "head frozen. Set lora.alsoTrain: [embed_tokens, lm_head], or end turns with the model's own stop token."
+        for token, cause in causes.items()
+    ]
+
+
+def _is_tied(files: ModelFiles) -> bool:
+    return bool(getattr(settings.load_config(files), "tie_word_embeddings", False))
+
+
+def _unknown_to_the_model(files: ModelFiles, ids: list[int]) -> list[int]:
+    if not files.chat_template:
+        return []
+    own = settings.load_tokenizer(replace(files, chat_template=None))
+    declared, template = settings.declared_stop_ids(files, own), str(own.chat_template or "")
+    return [token for token in ids if token not in declared and own.convert_ids_to_tokens(token) not in template]
+
+
+def _untrained(files: ModelFiles, ids: list[int]) -> list[int]:
+    """Empty where the weights are not on this machine. Whoever loads them reports any damage."""
+    with suppress(SafetensorError, OSError):
+        paths = {}
+        for path in sorted(files.folder.glob("model*.safetensors")):
+            with safe_open(path, "pt") as file:
+                paths |= dict.fromkeys(file.offset_keys(), path)
+        for key in [*filter(_HEAD.search, paths), *filter(_EMBEDDING.search, paths)][:1]:
+            with safe_open(paths[key], "pt") as file:
+                head, found = file.get_slice(key), []
+                size = head.get_shape()[0]
+                for token in (token for token in ids if token < size):
+                    start = max(0, token - _NEIGHBOURS)
+                    found += [token] * _is_blank(head[start : min(size, token + _NEIGHBOURS)].float(), token - start)
+                return found
+    return []
+
+
+def _is_blank(rows: torch.Tensor, index: int) -> bool:
+    """Tokens that pretraining never saw keep a row of zeros, or are all pushed the same way and end up alike."""
+    alike = torch.nn.functional.cosine_similarity(rows, rows[index : index + 1]) > 0.999
+    return bool(rows[index].norm() <= 1e-3 * rows.norm(dim=1).max() or alike.sum() > 1)
