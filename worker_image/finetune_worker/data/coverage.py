@@ -13,10 +13,13 @@ def function_of(tool: dict[str, Any]) -> dict[str, Any]:
     return tool["function"] if isinstance(tool.get("function"), dict) else tool
 
 
+def reasoning_of(message: Message) -> str:
+    return next((str(message[key]) for key in _REASONING if message.get(key)), "")
+
+
 def texts_of(message: Message) -> list[str]:
     """What must show in a rendered message."""
-    reasoning = next((str(message[key]) for key in _REASONING if message.get(key)), "")
-    return [text for text in (reasoning, message["content"], *calls_of(message)) if text.strip()]
+    return [text for text in (reasoning_of(message), message["content"], *calls_of(message)) if text.strip()]
 
 
 def calls_of(message: Message) -> list[str]:
@@ -39,11 +42,15 @@ def strings_in(value: object) -> Iterator[str]:
             yield from strings_in(item)
 
 
-def require_rendered(texts: list[str], rendered: str, what: str) -> None:
+def is_rendered(texts: list[str], rendered: str) -> bool:
     if _holds(rendered, [text.strip() for text in texts]):
-        return
+        return True
     # Templates trim and re-wrap text, and some quote a tool's result as JSON, so only its letters are compared.
-    if not _holds(_letters(rendered), [_letters(text) for text in texts]):
+    return _holds(_letters(rendered), [_letters(text) for text in texts])
+
+
+def require_rendered(texts: list[str], rendered: str, what: str) -> None:
+    if not is_rendered(texts, rendered):
         raise BadRow(f"the model's chat template leaves out part of {what}")
 
 

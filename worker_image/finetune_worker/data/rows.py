@@ -48,6 +48,10 @@ class Text:
 Example = Chat | Completion | Text
 
 
+def exchange(prompt: str, answer: str) -> list[Message]:
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+
+
 @dataclass(frozen=True)
 class TokenSequence:
     ids: NDArray[np.int32]

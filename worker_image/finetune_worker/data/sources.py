@@ -14,7 +14,7 @@ from finetune_worker.data.formats import read_example
 from finetune_worker.data.remarks import Remarks
 from finetune_worker.data.rows import SEE_LOG, BadRow, Example, Row, Text, TokenSequence, count_supervised
 from finetune_worker.data.tokenising import Tokeniser
-from finetune_worker.errors import InvalidData, JobError
+from finetune_worker.errors import InvalidData, InvalidModel
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,9 @@ class SourceReader:
         try:
             example = read_example(cells, source, self.remarks)
             row = self._tokeniser.tokenise(example, self.remarks)
-        except (BadRow, JobError, MemoryError):
+        except InvalidModel as error:
+            raise InvalidModel(f"{self.remarks.where}: {error}") from None
+        except (BadRow, MemoryError):
             raise
         except Exception as error:  # A template can raise anything, and the text may quote the row.
             raise BadRow(f"tokenising the row raised {type(error).__name__}", traceback.format_exc()) from None

@@ -2,7 +2,7 @@
 
 from finetune_worker.data.cells import Cells, as_list, as_text, optional_text
 from finetune_worker.data.formats.messages import read_tools, with_system
-from finetune_worker.data.rows import BadRow, Chat, Completion, Example, Message
+from finetune_worker.data.rows import BadRow, Chat, Completion, Example, Message, exchange
 
 COLUMNS = ("instruction", "output")
 ON_REQUEST = ("tools",)
@@ -18,7 +18,7 @@ def read(cells: Cells) -> Example:
         raise BadRow("the output is empty, so there is nothing to learn from it")
     earlier = with_system(cells.get("system"), _history(cells.get("history")))
     tools = read_tools(cells.get("tools")) if cells.is_mapped("tools") else None
-    return Chat([*earlier, *_exchange(prompt, output)], tools) if earlier or tools else Completion(prompt, output)
+    return Chat([*earlier, *exchange(prompt, output)], tools) if earlier or tools else Completion(prompt, output)
 
 
 def _history(cell: object) -> list[Message]:
@@ -26,9 +26,5 @@ def _history(cell: object) -> list[Message]:
     for number, pair in enumerate(as_list(cell or [], "the history's entries", "[prompt, answer] pairs"), start=1):
         if not isinstance(pair, list) or len(pair) != 2:
             raise BadRow(f"entry {number} of the history should be a pair, [prompt, answer]")
-        messages += _exchange(*(as_text(text, f"each half of entry {number} of the history") for text in pair))
+        messages += exchange(*(as_text(text, f"each half of entry {number} of the history") for text in pair))
     return messages
-
-
-def _exchange(prompt: str, answer: str) -> list[Message]:
-    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]

@@ -1,0 +1,104 @@
+"""What an assistant turn adds to its generation prompt, through its stop token, as text."""
+
+import re
+from contextlib import suppress
+from functools import cached_property
+
+from finetune_worker.data.coverage import calls_of, function_of, is_rendered, reasoning_of, require_rendered, texts_of
+from finetune_worker.data.encoder import any_of
+from finetune_worker.data.remarks import Remarks
+from finetune_worker.data.rows import BadRow, Chat, Message, exchange
+from finetune_worker.data.template import Template
+from finetune_worker.errors import InvalidModel
+
+_MARKER = "\ue000marker\ue000"
+_THINK, _THOUGHT = "<think>", "</think>"
+_THINKING_SWITCH = "model.chatTemplateArgs may have a switch for that, such as enable_thinking"
+
+
+class Turns:
+    def __init__(self, template: Template, stop_tokens: list[str], special: re.Pattern[str]) -> None:
+        self._template, self._stop_tokens, self._special = template, stop_tokens, special
+        self._stop = any_of(stop_tokens)
+
+    @cached_property
+    def enders(self) -> list[str]:
+        """All that can end a turn. Where a template has no token for that, the next turn's header does it."""
+        return [*self._stop_tokens, *filter(None, (self._usual_end, self._after_answer(followed=True)))]
+
+    def end_of_sequence(self) -> str:
+        if not self._stop_tokens:
+            raise InvalidModel("The model has no end-of-sequence token, so it could not learn to stop.")
+        return self._stop_tokens[0]
+
+    def context_and_target(self, chat: Chat, turn: int, first_new: int, remarks: Remarks) -> tuple[str, str]:
+        """The messages from `first_new` on have not been seen in an earlier context."""
+        context = self._template.render(chat, turn, generation_prompt=True)
+        whole = self._template.render(chat, turn + 1, generation_prompt=False)
+        message, texts = chat.messages[turn], texts_of(chat.messages[turn])
+        is_prefix = whole.startswith(context)
+        added = whole[len(context) :] if is_prefix else self._added_despite_rewrite(chat, turn, context, whole)
+        for index, earlier in enumerate(chat.messages[first_new:turn], start=first_new):
+            # Templates leave the reasoning of past turns out on purpose, and it may be part of their content.
+            needed = calls_of(earlier) if earlier["role"] == "assistant" else texts_of(earlier)
+            require_rendered(needed, context, f"message {index + 1} ({earlier['role']})")
+        if chat.tools:
+            require_rendered([str(function_of(tool).get("name", "")) for tool in chat.tools], context, "the tools")
+        target = self._through_stop_token(added, message)
+        if not is_rendered(texts, target):
+            require_rendered(texts, added, f"message {turn + 1} (assistant)")
+            raise BadRow(f"the chat template writes a stop token inside message {turn + 1}, before all of it is said")
+        _look_at_thinking(context, target, remarks)
+        return context, target
+
+    def _added_despite_rewrite(self, chat: Chat, turn: int, context: str, whole: str) -> str:
+        """For a template whose generation prompt is not how it writes a past turn: the turn from its content on."""
+        marked = Chat([*chat.messages[:turn], {"role": "assistant", "content": _MARKER}], chat.tools)
+        before, found, _ = self._template.render(marked, turn + 1, generation_prompt=False).partition(_MARKER)
+        added, reasoning = whole[len(before) :], reasoning_of(chat.messages[turn])
+        problem = f"the chat template writes message {turn + 1} in a way that its generation prompt cannot lead to"
+        if not found or not whole.startswith(before):
+            raise BadRow(f"{problem} ({_THINKING_SWITCH})" if reasoning else problem)
+        if context.rstrip().endswith(_THINK) and added.lstrip().startswith(_THINK):
+            return added.lstrip().removeprefix(_THINK).lstrip()
+        # The prompt has closed the place for reasoning, and the turn would open another.
+        if reasoning.strip() and context.startswith(before) and is_rendered(texts_of(chat.messages[turn]), added):
+            raise BadRow(f"{problem} ({_THINKING_SWITCH})")
+        return added
+
+    def _through_stop_token(self, added: str, message: Message) -> str:
+        if stop := self._stop.search(added):
+            return added[: stop.end()]
+        # The model's files do not list the token that this template ends a turn with, if it has one.
+        stops = list(self._special.finditer(added))
+        if usual := [stop for stop in stops if stop[0] == self._usual_end]:
+            return added[: usual[-1].end()]
+        # A call may end in a token of its own. In a template that ends no turn, that only closes the call.
+        if stops and not added[stops[-1].end() :].strip() and (self._usual_end or "tool_calls" not in message):
+            return added[: stops[-1].end()]
+        return added.rstrip() + self.end_of_sequence()
+
+    @cached_property
+    def _usual_end(self) -> str | None:
+        return self._after_answer(followed=False)
+
+    def _after_answer(self, followed: bool) -> str | None:
+        """The first special token that the template writes after an answer, at the end or before another turn."""
+        chat = Chat([*exchange("a", _MARKER), *exchange("b", "c")])
+        # A template that refuses this chat is left to explain itself on a real row.
+        with suppress(BadRow, LookupError):
+            rendered = self._template.render(chat, 3 if followed else 2, generation_prompt=followed)
+            found = self._special.search(rendered.partition(_MARKER)[2])
+            return found[0] if found else None
+        return None
+
+
+def _look_at_thinking(context: str, target: str, remarks: Remarks) -> None:
+    prompt_end = context[-64:].rstrip()
+    if prompt_end.endswith(_THINK) and _THOUGHT not in target:
+        remarks.add(f"the generation prompt opens {_THINK}, and the answer never closes it; {_THINKING_SWITCH}")
+    elif _THINK in target and re.search(rf"{_THOUGHT}\s*{_THINK}", prompt_end + target):
+        remarks.add(
+            f"the answer opens {_THINK} after the template has closed it. "
+            f"Put the reasoning in reasoning_content; {_THINKING_SWITCH}"
+        )
