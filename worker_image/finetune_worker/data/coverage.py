@@ -6,15 +6,13 @@ from typing import Any
 
 from finetune_worker.data.rows import BadRow, Message
 
-_REASONING = ("reasoning_content", "thinking", "reasoning")
-
 
 def function_of(tool: dict[str, Any]) -> dict[str, Any]:
     return tool["function"] if isinstance(tool.get("function"), dict) else tool
 
 
 def reasoning_of(message: Message) -> str:
-    return next((str(message[key]) for key in _REASONING if message.get(key)), "")
+    return message.get("reasoning_content", "")
 
 
 def texts_of(message: Message) -> list[str]:

@@ -63,10 +63,11 @@ class Tokeniser:
         return ids if ids[:1] == self._encoder.start else self._encoder.start + ids
 
     def _chat(self, chat: Chat, remarks: Remarks) -> Row:
-        turns = _supervised_turns(chat, self._last_turn_only)
+        turns, enders = _supervised_turns(chat, self._last_turn_only), self._turns.enders
         for number, message in enumerate(chat.messages, start=1):
-            self._look_for_control_tokens("\0".join(strings_in(message)), f"message {number}", self._turns.enders, remarks)
-        self._look_for_control_tokens("\0".join(strings_in(chat.tools)), "a tool", self._turns.enders, remarks)
+            text = message["content"] if len(message) == 2 else "\0".join(strings_in(message))
+            self._look_for_control_tokens(text, f"message {number}", enders, remarks)
+        self._look_for_control_tokens("\0".join(strings_in(chat.tools)), "a tool", enders, remarks)
         if turns[-1] + 1 < len(chat.messages):
             remarks.add("the messages after the last supervised turn are left out, since nothing is learnt from them")
         row: Row = []

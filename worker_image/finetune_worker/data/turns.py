@@ -62,7 +62,7 @@ class Turns:
         if context.rstrip().endswith(_THINK) and added.lstrip().startswith(_THINK):
             return added.lstrip().removeprefix(_THINK).lstrip()
         # The prompt has closed the place for reasoning, and the turn would open another.
-        if reasoning.strip() and context.startswith(before) and is_rendered(texts_of(chat.messages[turn]), added):
+        if reasoning.strip() and context.startswith(before) and is_rendered([reasoning], added):
             raise BadRow(f"{problem} ({_THINKING_SWITCH})")
         return added
 

@@ -10,7 +10,7 @@ ON_REQUEST = ("system",)
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_REASONING_PARTS = ("thinking", "reasoning")
+_REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
 def read(cells: Cells) -> Chat:
@@ -65,15 +65,25 @@ def read_message(item: object, where: str) -> Message:
         raise BadRow(f"{where} has no content")
     content = message.get("content", "")
     if isinstance(content, list):
-        return {**message, "role": role, **_joined(content, where)}
-    return {**message, "role": role, "content": as_text(content, f"the content of {where}")}
+        return _with_reasoning({**message, "role": role, **_joined(content, where)}, where)
+    return _with_reasoning({**message, "role": role, "content": as_text(content, f"the content of {where}")}, where)
+
+
+def _with_reasoning(message: Message, where: str) -> Message:
+    """Under both names that templates look for."""
+    if not (given := [message[key] for key in _REASONING if key in message]):
+        return message
+    if len({str(text) for text in given if text}) > 1:
+        raise BadRow(f"{where} has different reasoning under two of {', '.join(_REASONING)}")
+    reasoning = as_text(next(filter(None, given), ""), f"the reasoning of {where}")
+    return {**message, "thinking": reasoning, "reasoning_content": reasoning}
 
 
 def _joined(parts: list[Any], where: str) -> dict[str, str]:
     fields = {"content": ""}
     for part in parts:
         part = lowered(part) if isinstance(part, dict) else {}
-        if (kind := str(part.get("type")).lower()) not in (*_TEXT_PARTS, *_REASONING_PARTS):
+        if (kind := str(part.get("type")).lower()) not in (*_TEXT_PARTS, *_REASONING):
             raise BadRow(f"the content of {where} has a part that is not text")
         field = "content" if kind in _TEXT_PARTS else "reasoning_content"
         fields[field] = fields.get(field, "") + as_text(part.get("text", part.get(kind)), f"a part of {where}")
