@@ -57,9 +57,13 @@ def _with_adapter(model, spec):
     layers = [name for name in layers if layer_is_targeted(name, spec.lora.targets)]
     experts = [name for name in experts if layer_is_targeted(name, spec.lora.targets)]
     config = LoraConfig(
-        r=spec.lora.rank, lora_alpha=spec.lora.alpha, target_modules=layers, target_parameters=experts or None,
+        r=spec.lora.rank,
+        lora_alpha=spec.lora.alpha,
+        target_modules=layers,
+        target_parameters=experts or None,
         modules_to_save=list(spec.lora.also_train) or None,
-        ensure_weight_tying=model.config.tie_word_embeddings and bool({"embed_tokens", "lm_head"} & {*spec.lora.also_train}),
+        ensure_weight_tying=model.config.tie_word_embeddings
+        and bool({"embed_tokens", "lm_head"} & {*spec.lora.also_train}),
     )
     model = get_peft_model(model, config)
     for name, weight in model.named_parameters():

@@ -17,6 +17,7 @@ from finetune_worker import heartbeat
 from finetune_worker.run_folder.folder_store import FolderStore
 
 _begin, _writing = heartbeat.begin, FolderStore.writing
+_striking = set()
 
 
 def _strike(moment):
@@ -38,8 +39,11 @@ def _strike(moment):
 def _begin_and_strike(activity):
     is_new = activity != heartbeat._activity
     _begin(activity)
-    if is_new:
+    # Another thread goes back to the activity that the main one is held up in.
+    if is_new and activity not in _striking:
+        _striking.add(activity)
         _strike(activity or "")
+        _striking.discard(activity)
 
 
 @contextmanager

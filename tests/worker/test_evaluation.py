@@ -74,10 +74,15 @@ def test_the_figures_are_those_of_each_snapshot_and_training_does_not_notice(mak
 
 @pytest.mark.parametrize(
     ("strategy", "step"),
-    [first_of_kind("fsdp", 3), in_matrix("ddp", 8), in_matrix("deepspeed", 3), in_matrix("megatron-fsdp", 8)],
+    [
+        first_of_kind("fsdp", 3, id="fsdp"),
+        in_matrix("ddp", 8, id="ddp-at-the-end"),
+        in_matrix("deepspeed", 3, id="deepspeed"),
+        in_matrix("megatron-fsdp", 8, id="megatron-fsdp-at-the-end"),
+    ],
 )
 def test_a_stop_abandons_an_evaluation_which_the_next_attempt_makes_up_for(evaluated, tiny_model, strategy, step):
-    spec = {"strategy": {"type": strategy}, "failurePolicy": {"gracePeriodSeconds": 4}}
+    spec = {"strategy": {"type": strategy}, "failurePolicy": {"gracePeriodSeconds": 12}}
     spec |= {"evaluation": {"everySteps": 3, "keepBest": False}}
     trial, undisturbed = (evaluated(tiny_model(attention_dropout=0.2), **spec) for _ in range(2))
     trial.sabotage({"rank": TWO - 1, "on": f"evaluating step {step}", "do": "block"})

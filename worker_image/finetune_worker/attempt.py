@@ -79,12 +79,11 @@ class Attempt:
         # Until here a signal has killed the rank at once, as there was nothing to save.
         if not isinstance(loop.recorder, LeadRecorder):
             return Rescue(loop, self.leave).run()
+        finished = False
         try:
             finished = self._lead(loop, loop.recorder, run, fence)
-        except JobError:
-            loop.recorder.trackers.close(finished=False)
-            raise
-        loop.recorder.trackers.close(finished)
+        finally:
+            loop.recorder.trackers.close(finished)
         return finished
 
     def _lead(self, loop: Loop, recorder: LeadRecorder, run: OpenRun, fence: Fence) -> bool:
@@ -93,7 +92,12 @@ class Attempt:
         checkpoints.on_commit = snapshots.catch_up_in_background
         if loop.at.step:
             snapshots.catch_up_in_background(checkpoints.newest)
-        if not Rescue(loop, self.leave).run():
+
+        def leave(error: Exception | None) -> NoReturn:
+            recorder.trackers.close(finished=False)
+            self.leave(error)
+
+        if not Rescue(loop, leave).run():
             return False
         self.announce(stage="Exporting")
         heartbeat.begin("writing the last snapshots")

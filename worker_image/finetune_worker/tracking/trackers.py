@@ -12,7 +12,7 @@ from finetune_worker.tracking.journal import Journal
 from finetune_worker.tracking.protocol import Run
 
 # After the last step nobody else will send what is left. Before it the next attempt will, and a preemption is waiting.
-FINISH_SECONDS, STOP_SECONDS = 10.0, 1.5
+FINISH_SECONDS, STOP_SECONDS = 20.0, 1.5
 
 
 class Trackers:
