@@ -1,48 +1,20 @@
 """From a file's bytes to supervised tokens."""
 
-import itertools
 import json
 
 import pytest
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
 
-from finetune_api.what import Data
-from finetune_worker.data.sources import SourceRows
-from finetune_worker.data.tokenising import Tokeniser
-from finetune_worker.errors import InvalidData
-from finetune_worker.places import Inputs
+from finetune_worker.data.encoder import Encoder
+from finetune_worker.errors import InvalidData, InvalidModel
 from tests.support.models import CHAT_TEMPLATE, byte_tokenizer
-
-ROW = '{"prompt": "2+2?", "completion": "four"}'
-SHOWN = "<|start|>user\n2+2?<|end|>\n<|start|>assistant\n[four<|end|>]"
-
-
-def chat(*contents, **changes):
-    """Alternating turns. `m1={...}` changes the second."""
-    turns = zip(itertools.cycle(("user", "assistant")), contents, strict=False)
-    messages = [{"role": role, "content": text, **changes.get(f"m{i}", {})} for i, (role, text) in enumerate(turns)]
-    return json.dumps({"messages": messages})
+from tests.support.reading import ROW, SHOWN, Reading, chat, lines
 
 
 @pytest.fixture
 def read(tmp_path):
-    """Gives each sequence as text, with what is supervised in square brackets."""
-
-    def read(content, template=CHAT_TEMPLATE, source=None, **settings):
-        (tmp_path / "rows.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
-        data = Data.model_validate({"train": [{"path": "rows.jsonl", **(source or {})}], **settings})
-        tokenizer = byte_tokenizer(template)
-        rows = SourceRows(
-            data, Inputs(str(tmp_path), tmp_path), Tokeniser(tokenizer, [tokenizer.eos_token_id]), data.max_length
-        )
-        read.counts = rows.counts
-        return [show(tokenizer, sequence) for row in rows for sequence in row]
-
-    def show(tokenizer, sequence):
-        runs = itertools.groupby(zip(sequence.ids, sequence.supervised, strict=True), key=lambda pair: pair[1])
-        texts = ((supervised, tokenizer.decode([token for token, _ in run])) for supervised, run in runs)
-        return "".join(f"[{text}]" if supervised else text for supervised, text in texts)
-
-    return read
+    return Reading(tmp_path)
 
 
 def test_each_assistant_turn_is_supervised_through_its_stop_token_and_no_further(read):
@@ -79,6 +51,99 @@ def test_a_message_that_the_template_drops_is_noticed_before_a_turn_of_weight_ze
 
 def test_the_templates_date_is_frozen(read):
     assert read(ROW, "{{ strftime_now('%Y-%m-%d') }}" + CHAT_TEMPLATE) == [f"2024-07-26{SHOWN}"]
+    assert read(ROW, "{% set f = '%b' %}{{ strftime_now(f ~ ' %Y') }}" + CHAT_TEMPLATE) == [f"Jul 2024{SHOWN}"]
+
+
+def test_the_template_gets_the_jobs_arguments_and_a_misspelt_one_is_pointed_out(read):
+    assert read(ROW, "{{ mood }}" + CHAT_TEMPLATE, arguments={"mood": "calm", "moood": 1}) == [f"calm{SHOWN}"]
+    assert read.warnings == ["The chat template does not read model.chatTemplateArgs.moood, so that changes nothing."]
+    with pytest.raises(InvalidModel, match="chatTemplateArgs cannot set messages"):
+        read(ROW, arguments={"messages": []})
+
+
+def test_a_tokenizer_that_renders_chats_in_its_own_way_is_left_to(read):
+    class Own(PreTrainedTokenizerFast):
+        def apply_chat_template(self, *arguments, **options):
+            return "own " + super().apply_chat_template(*arguments, **options)
+
+    backend = byte_tokenizer().backend_tokenizer
+    tokenizer = Own(tokenizer_object=backend, eos_token="<|end|>", chat_template=CHAT_TEMPLATE)
+    assert read(ROW, tokenizer=tokenizer) == [f"own {SHOWN}"]
+
+
+def test_only_the_last_turn_is_supervised_if_asked(read):
+    assert read(chat("a", "b", "c", "d"), supervise="last") == read(chat("a", "b", "c", "d", m1={"weight": 0}))
+    with pytest.raises(InvalidData, match="supervise is last and that assistant turn has weight 0"):
+        read(chat("a", "b", "c", "d", m3={"weight": 0}), supervise="last")
+
+
+def test_messages_that_nothing_answers_are_not_left_out_unsaid(read):
+    read("\n".join([ROW, chat("a", "b", "c"), chat("a", "b", "c")]))
+    assert [text[:60] for text in read.warnings] == ["rows.jsonl, line 2 and 1 more: the messages after the last s"]
+
+
+def test_a_conversation_needs_a_template(read):
+    with pytest.raises(InvalidModel, match=r"rows\.jsonl, line 2: .* no chat template\. Set model\.chatTemplate"):
+        read(f"{ROW}\n{chat('a', 'b')}", None)
+
+
+@pytest.mark.parametrize("scheme", ["first", "always", "never"])
+@pytest.mark.parametrize("option", [None, "lstrip", "rstrip", "single_word", "normalized"])
+def test_encoding_in_pieces_gives_the_tokenizers_own_ids(scheme, option):
+    symbols = [*"▁ab<>sx/\n", "▁a", "ab"]
+    backend = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, [("▁", "a"), ("a", "b")]))
+    backend.normalizer = normalizers.Prepend("▁") if scheme == "never" else normalizers.NFC()
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    options = {"normalized": False, **({option: True} if option else {})}
+    backend.add_special_tokens([AddedToken("<s>", **options), "</s>", "<x>", "a<x>b"])
+    backend.enable_truncation(4)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
+    encoder = Encoder(tokenizer)
+    for text in ("", "ab <s> ab</s>a<s>b \n</s> </s>", "<s>a</s> <s> </s>a<x>b <x>a", " a</s><s></s>\n"):
+        assert encoder.encode(text) == tokenizer(text, add_special_tokens=False)["input_ids"]
+
+
+def test_a_beginning_of_sequence_token_is_there_once(read):
+    tokenizer = byte_tokenizer(None)
+    tokenizer.add_special_tokens({"bos_token": "<bos>"})
+    adds_bos = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", tokenizer.bos_token_id)])
+    tokenizer.backend_tokenizer.post_processor = adds_bos
+    assert read(f"{ROW}\n{lines({'text': 'ab'}, {'text': '<bos>ab'})}", tokenizer=tokenizer) == [
+        "<bos>2+2?[four<|end|>]",
+        *["<bos>[ab<|end|>]"] * 2,
+    ]
+    tokenizer.chat_template = "{{ bos_token }}" + CHAT_TEMPLATE
+    assert read(ROW, tokenizer=tokenizer) == [f"<bos>{SHOWN}"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        chat("a<|end|>", "b"),
+        chat("a", "b", m1={"reasoning_content": "<|end|>"}),
+        chat("a", "b", m0={"name": "<|end|>"}),
+        chat("a", [{"type": "text", "text": "<|e"}, {"type": "text", "text": "nd|>"}]),
+        chat("a", "", m1={"tool_calls": [{"name": "f", "arguments": '{"x": ["\\u003c|end|>"]}'}]}),
+        chat("a", "b")[:-1] + ', "tools": [{"name": "f", "description": "<|end|>"}]}',
+    ],
+    ids=["prompt", "reasoning", "name", "parts", "arguments", "tools"],
+)
+def test_a_stop_token_is_refused_wherever_a_chat_spells_it(read, row):
+    with pytest.raises(InvalidData, match=r"line 1: .* spells the model's stop token <\|end\|>"):
+        read(row)
+
+
+@pytest.mark.parametrize("template", [CHAT_TEMPLATE, CHAT_TEMPLATE.replace("<|end|>", "")], ids=["ending", "header"])
+def test_a_token_that_ends_turns_is_refused_though_the_model_does_not_declare_it(read, template):
+    tokenizer, token = byte_tokenizer(template), "<|end|>" if "<|end|>" in template else "<|start|>"
+    tokenizer.add_special_tokens({"eos_token": "<eos>"})
+    with pytest.raises(InvalidData, match="would end the turn there"):
+        read(chat("a", f"b{token}c"), tokenizer=tokenizer)
+
+
+def test_any_other_control_token_is_trained_and_pointed_out(read):
+    assert read(ROW.replace("four", "a<|start|>b")) == [SHOWN.replace("four", "a<|start|>b")]
+    assert read.warnings[0].startswith("rows.jsonl, line 1: the row spells the control token <|start|>")
 
 
 def test_without_a_template_the_completion_and_one_end_token_are_supervised(read):
@@ -135,6 +200,17 @@ BAD_ROWS = [
     ('{"messages": "hello"}', "should be a list"),
     ('{"messages": ["hello"]}', "message 1 should be an object"),
     (chat("a"), "no assistant turn"),
+    (chat(*"ab" * 1001), "has 2,002 messages, and the limit is 2,000"),
+    (chat("a", "b", m1={"function_call": {"name": "f"}}), "message 2 has a function_call"),
+    (chat("a", "b", m1={"tool_calls": [{"name": "f", "args": {"x": 1}}]}), "under another key than `arguments`"),
+    (chat("a", "b", m1={"reasoning": "hmm"}), "leaves out part of message 2"),
+    (chat("a", "b", m1={"reasoning": "x", "thinking": "y"}), "message 2 has different reasoning"),
+    ('{"instruction": "a", "output": " "}', "the output is empty"),
+    ('{"instruction": "", "output": "b"}', "the instruction is empty"),
+    ('{"instruction": "a", "output": null, "text": "a"}', "`format: text` takes the text alone"),
+    ('{"text": "\\n"}', "the text is empty"),
+    ('{"conversations": [{"value": "a"}]}', "message 1 has no `from`"),
+    ('{"system": "a", "conversations": [{"from": "system", "value": "b"}]}', "one system prompt in its column"),
     (chat("a", ""), "message 2 is an empty assistant turn"),
     (chat("a", None), "message 2 has no content"),
     (chat("a", "b", m1={"role": "bot"}), "message 2 has an unknown role"),
@@ -160,7 +236,6 @@ def test_a_bad_row_is_named_by_file_and_line_or_skipped_and_counted(read, row, w
     ("content", "words"),
     [
         ("\n", "rows.jsonl: the file has no rows"),
-        (f"[{ROW}]", "line 1: this is a JSON array"),
         (ROW.encode("utf-16"), "line 1: this is not UTF-8"),
         (f"{ROW}\n{ROW.replace('four', 'é')}".encode("latin-1"), "line 2: the line has bytes that are not UTF-8"),
     ],
@@ -176,7 +251,18 @@ def test_an_overlong_row_fails_or_is_skipped_or_cut(read):
         read(content, maxLength=28)
     assert read(content, maxLength=28, overlong="skip") == [SHOWN]
     assert read(content, maxLength=28, overlong="truncate") == [SHOWN, SHOWN.replace("four<|end|>", "four,")]
-    assert read.counts.model_dump() == {"rows": 2, "skipped": 1, "truncated": 1}
+    assert read.counts.to_dict() == {"rows": 2, "skipped": 1, "truncated": 1}
+    assert [text[:50] for text in read.warnings] == ["rows.jsonl, line 2: truncation cuts an answer off "]
+
+
+def test_a_prompt_that_fills_the_length_never_gives_a_row_with_nothing_to_learn(read):
+    content = "\n".join(ROW.replace("2+2?", "?" * size) for size in range(1, 20))
+    read(content, maxLength=28, overlong="truncate")
+    # The template takes 19 tokens, so a prompt of 9 leaves no room.
+    assert [int(sequence.supervised.sum()) for (sequence,) in read.rows] == [5, 5, 5, 5, 4, 3, 2, 1]
+    assert read.counts.to_dict() == {"rows": 8, "skipped": 11, "truncated": 4}
+    with pytest.raises(InvalidData, match=r"All rows of data\.train were skipped.* No supervised token is within"):
+        read(content, maxLength=20, overlong="truncate")
 
 
 SECRET = "patient4711"
@@ -204,6 +290,9 @@ PRIVATE_ROWS = [
     (chat("a", "b", m1={"tool_calls": [{"name": "f", "arguments": SECRET}]}), CHAT_TEMPLATE, "arguments in message 2"),
     (chat("a", "b", m1={"tool_calls": [{"name": SECRET}]}), CHAT_TEMPLATE, "leaves out part of message 2"),
     (chat("a", f"{SECRET}<|end|>{SECRET}"), CHAT_TEMPLATE, "stop token"),
+    (lines({"conversations": [{"from": SECRET, "value": "a"}]}), CHAT_TEMPLATE, "unknown `from`"),
+    (lines({"conversations": [{"from": "function_call", "value": SECRET}]}), CHAT_TEMPLATE, "not valid JSON"),
+    (lines({"instruction": "a", "output": "b", "history": [SECRET]}), CHAT_TEMPLATE, "should be a pair"),
     (chat(SECRET), CHAT_TEMPLATE, "no assistant turn"),
     (chat(SECRET * 9, SECRET), CHAT_TEMPLATE, "data.maxLength is 99"),
     (ASKS, QUOTING, "refuses the conversation (TemplateError)"),

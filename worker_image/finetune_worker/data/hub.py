@@ -21,6 +21,8 @@ from finetune_worker.data.files import SUFFIXES, DataFile
 from finetune_worker.errors import HubUnavailable, InvalidData, JobError, StorageUnavailable, first_line
 
 TIMEOUT_SECONDS = 30
+# The Hub may cut a longer list short. The request for all files takes no time-out, so it comes second.
+FULLY_LISTED_FILES = 1000
 _CARD = "README.md"
 _ADDRESS = re.compile(r"(?P<repo>[^/@]*(/[^/@]+)?)(@(?P<revision>refs/(convert|pr)/\w+|[^/]+))?/?(?P<inside>.*)")
 # The words by which the Hub puts files in splits when the card does not.
@@ -48,8 +50,10 @@ def download(source: Source, field: str) -> list[DataFile]:
 
     try:
         with heartbeat.while_data_moves(f"downloading {source.path}"):
-            commit = api.dataset_info(repo, revision=revision, timeout=TIMEOUT_SECONDS).sha
-            names = api.list_repo_files(repo, repo_type="dataset", revision=commit)
+            about = api.dataset_info(repo, revision=revision, timeout=TIMEOUT_SECONDS)
+            commit, names = about.sha, [file.rfilename for file in about.siblings or ()]
+            if not 0 < len(names) < FULLY_LISTED_FILES:
+                names = api.list_repo_files(repo, repo_type="dataset", revision=commit)
             chosen = _named(names, address["inside"], source) if address["inside"] else _split(names, source, fetch)
             return [DataFile(f"{HUB_DATA}{repo}/{name}", fetch(name)) for name in chosen]
     except _Unclear as problem:

@@ -1,0 +1,77 @@
+"""Prepares data files in this process, and shows the result as text."""
+
+import itertools
+import json
+
+from finetune_api.what import Data
+from finetune_worker.data.dataset import Dataset, held_out
+from finetune_worker.data.finding import find_sources
+from finetune_worker.data.preparing import write_dataset
+from finetune_worker.data.tokenising import Tokeniser
+from finetune_worker.places import Inputs
+from finetune_worker.run_folder.folder_store import FolderStore
+from tests.support.models import CHAT_TEMPLATE, byte_tokenizer
+
+ROW = '{"prompt": "2+2?", "completion": "four"}'
+SHOWN = "<|start|>user\n2+2?<|end|>\n<|start|>assistant\n[four<|end|>]"
+
+
+def chat(*contents, **changes):
+    """Alternating turns. `m1={...}` changes the second."""
+    turns = zip(itertools.cycle(("user", "assistant")), contents, strict=False)
+    messages = [{"role": role, "content": text, **changes.get(f"m{i}", {})} for i, (role, text) in enumerate(turns)]
+    return json.dumps({"messages": messages})
+
+
+def lines(*rows):
+    return "".join(f"{json.dumps(row)}\n" for row in rows)
+
+
+def numbered(*numbers):
+    """Rows whose answers are these."""
+    return lines(*({"prompt": "n?", "completion": str(number)} for number in numbers))
+
+
+def answers(shown):
+    return [text.rpartition("[")[2].removesuffix("<|end|>]") for text in shown]
+
+
+def show(tokenizer, sequence):
+    """With what is supervised in square brackets."""
+    runs = itertools.groupby(zip(sequence.ids, sequence.supervised, strict=True), key=lambda pair: pair[1])
+    texts = ((supervised, tokenizer.decode([token for token, _ in run])) for supervised, run in runs)
+    return "".join(f"[{text}]" if supervised else text for supervised, text in texts)
+
+
+class Reading:
+    """Call it with one file's content, or `put` files and `prepare` them. Both give each training sequence as text."""
+
+    def __init__(self, folder):
+        self.folder, self._keys = folder / "inputs", itertools.count()
+        self.store, self.inputs = FolderStore(folder / "run"), Inputs(str(self.folder), folder / "cache")
+
+    def __call__(self, content, template=CHAT_TEMPLATE, source=None, name="rows.jsonl", **settings):
+        self.put(name, content)
+        return self.prepare({"path": name, **(source or {})}, template=template, **settings)
+
+    def put(self, name, content):
+        (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+
+    def prepare(self, *train, template=CHAT_TEMPLATE, tokenizer=None, arguments=None, **settings):
+        sources = [{"path": source} if isinstance(source, str) else source for source in train]
+        data, self.key = Data.model_validate({"train": sources, **settings}), str(next(self._keys))
+        self.tokenizer = tokenizer or byte_tokenizer(template)
+        tokeniser = Tokeniser(self.tokenizer, [self.tokenizer.eos_token_id], arguments, data.supervise == "last")
+        self.sources = find_sources(data, self.inputs)
+        self.summary = write_dataset(data, self.sources, tokeniser, data.max_length, self.store, self.key)
+        self.counts, self.warnings = self.summary.counts, self.summary.warnings
+        self.rows = list(Dataset(self.store, self.key))
+        return self._shown(self.rows)
+
+    @property
+    def held_out(self):
+        return self._shown(held_out(self.store, self.key, self.summary) or [])
+
+    def _shown(self, rows):
+        return [show(self.tokenizer, sequence) for row in rows for sequence in row]
