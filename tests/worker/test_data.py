@@ -82,6 +82,12 @@ def test_messages_that_nothing_answers_are_not_left_out_unsaid(read):
     assert [text[:60] for text in read.warnings] == ["rows.jsonl, line 2 and 1 more: the messages after the last s"]
 
 
+@pytest.mark.parametrize("template", [CHAT_TEMPLATE, None], ids=["chat", "plain"])
+def test_an_empty_prompt_is_pointed_out(read, template):
+    read(ROW.replace("2+2?", " "), template)
+    assert read.warnings[0].startswith("rows.jsonl, line 1: a prompt is empty")
+
+
 def test_a_conversation_needs_a_template(read):
     with pytest.raises(InvalidModel, match=r"rows\.jsonl, line 2: .* no chat template\. Set model\.chatTemplate"):
         read(f"{ROW}\n{chat('a', 'b')}", None)

@@ -10,7 +10,8 @@ from tests.support.reading import SHOWN, Reading, chat, lines
 
 FULL_TEMPLATE = "{{ tools | tojson if tools }}" + CHAT_TEMPLATE.replace(
     "{{ m.content }}",
-    "{{ m.name }}{{ m.reasoning_content }}{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}",
+    "{{ m.name }}{{ m.reasoning_content }}{{ m.content }}"
+    "{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}",
 )
 WEATHER = {"name": "weather", "parameters": {"type": "object"}}
 SYSTEM = {"role": "system", "content": "Be brief."}

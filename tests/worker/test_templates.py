@@ -112,9 +112,9 @@ def test_system_messages_reasoning_and_tools_are_right_or_refused_by_cause(read,
             assert all(word in text for word in (*said, message.get("reasoning_content", "")))
             assert target[-1] in tokenizer.added_tokens_decoder
             assert text.removesuffix(EOS) in added
-            # Nothing but control tokens and space is left over.
+            # Nothing is left over but control tokens, and the next header where a template always writes it.
             rest = added.rpartition(text.removesuffix(EOS))[2]
-            assert not tokenizer.decode(tokenizer.encode(rest), skip_special_tokens=True).strip()
+            assert tokenizer.decode(tokenizer.encode(rest), skip_special_tokens=True).strip() in ("", "assistant")
 
 
 @pytest.mark.parametrize(

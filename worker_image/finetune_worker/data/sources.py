@@ -37,8 +37,9 @@ class SourceReader:
         for file in found.files:
             remarks.file = file.name
             with explained(file.name, found.field):
-                for remarks.line, cells, remarks.item in files.read(file, found.source, remarks):
-                    yield from self._rows(cells, found.source)
+                for record in files.read(file, found.source, remarks):
+                    remarks.line, remarks.item = record.line, record.item
+                    yield from self._rows(record.cells, found.source)
                     self._count_one()
         if self._read == before:
             which = "the file has" if len(found.files) == 1 else "its files have"

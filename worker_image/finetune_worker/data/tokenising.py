@@ -13,6 +13,7 @@ from finetune_worker.data.turns import Turns
 
 # The history is rendered for each turn, and a template that rewrites it gives each turn a sequence too.
 MAX_MESSAGES, MAX_ROW_TOKENS = 2_000, 16_000_000
+_EMPTY_PROMPT = "a prompt is empty, so the model learns to give that answer to nothing"
 
 
 class Tokeniser:
@@ -53,6 +54,8 @@ class Tokeniser:
     def _plain(self, example: Completion, remarks: Remarks) -> TokenSequence:
         end = self._turns.end_of_sequence()
         completion = example.completion.removesuffix(end)
+        if not example.prompt.strip():
+            remarks.add(_EMPTY_PROMPT)
         self._look_for_control_tokens(example.prompt, "the prompt", [], remarks)
         self._look_for_control_tokens(completion, "the completion", self._stop_tokens, remarks)
         context, target = self._split(example.prompt, completion + end)
@@ -67,6 +70,8 @@ class Tokeniser:
         for number, message in enumerate(chat.messages, start=1):
             text = message["content"] if len(message) == 2 else "\0".join(strings_in(message))
             self._look_for_control_tokens(text, f"message {number}", enders, remarks)
+        if any(message["role"] == "user" and not message["content"].strip() for message in chat.messages):
+            remarks.add(_EMPTY_PROMPT)
         self._look_for_control_tokens("\0".join(strings_in(chat.tools)), "a tool", enders, remarks)
         if turns[-1] + 1 < len(chat.messages):
             remarks.add("the messages after the last supervised turn are left out, since nothing is learnt from them")
