@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from finetune_worker.data.encoder import Encoder
@@ -107,6 +107,14 @@ def test_encoding_in_pieces_gives_the_tokenizers_own_ids(scheme, option):
     encoder = Encoder(tokenizer)
     for text in ("", "ab <s> ab</s>a<s>b \n</s> </s>", "<s>a</s> <s> </s>a<x>b <x>a", " a</s><s></s>\n"):
         assert encoder.encode(text) == tokenizer(text, add_special_tokens=False)["input_ids"]
+
+
+def test_a_space_that_the_tokenizer_adds_before_an_answer_is_pointed_out(read):
+    backend = Tokenizer(models.BPE({"▁": 0, "a": 1, "▁a": 2}, [("▁", "a")]))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    read(lines({"prompt": "a", "completion": " a"}, {"prompt": "a ", "completion": "a"}), tokenizer=tokenizer)
+    assert [text[:50] for text in read.warnings] == ["rows.jsonl, line 2: the prompt ends inside a token"]
 
 
 def test_a_beginning_of_sequence_token_is_there_once(read):

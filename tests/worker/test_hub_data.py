@@ -106,6 +106,13 @@ def test_what_the_data_set_lacks_is_named(read, source, words):
         read(**source)
 
 
+@pytest.mark.parametrize("configs", ["[", "[{data_files: [{path: x}]}]"])
+def test_a_card_that_cannot_be_read_is_not_waited_for(hub, read, configs):
+    hub.branches["main"] = {**FILES, "README.md": f"---\nconfigs: {configs}\n---\n"}
+    with pytest.raises(InvalidData, match=r"configs in its README\.md cannot be read"):
+        read()
+
+
 def test_a_gated_data_set_needs_the_token(hub, read, monkeypatch):
     hub.token = "hf_made_up"
     with pytest.raises(InvalidData, match=r"HTTP 401.*set HF_TOKEN"):

@@ -3,7 +3,7 @@
 import re
 from pathlib import PurePosixPath
 
-from fsspec.utils import glob_translate
+from fsspec.utils import glob_translate  # type: ignore[import-untyped]
 
 from finetune_worker.data import files
 from finetune_worker.data.files import plain_text

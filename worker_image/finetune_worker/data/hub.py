@@ -9,7 +9,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
-import yaml
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
 from huggingface_hub.repocard import metadata_load
@@ -72,11 +71,14 @@ def _named(names: list[str], inside: str, source: Source) -> list[str]:
 
 
 def _split(names: list[str], source: Source, fetch: Callable[[str], Path]) -> list[str]:
+    path = fetch(_CARD) if _CARD in names else None
     try:
-        card = (metadata_load(fetch(_CARD)) if _CARD in names else None) or {}
+        card = (metadata_load(path) if path else None) or {}
         configs = {str(config.get("config_name", "default")): config for config in card.get("configs") or [{}]}
         splits = _splits_of(_config(configs, source.subset), names)
-    except (yaml.YAMLError, UnicodeError, AttributeError, KeyError, TypeError):
+    except (_Unclear, OSError):
+        raise
+    except Exception:  # The card is anybody's YAML.
         raise _Unclear(f"the configs in its {_CARD} cannot be read, so the path has to name its files") from None
     if not (found := [name for name, files in splits.items() if files]):
         raise _Unclear(f"the data set has no file of a type that can be read ({', '.join(SUFFIXES)})")

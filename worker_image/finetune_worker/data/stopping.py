@@ -3,6 +3,8 @@
 import re
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -48,23 +50,22 @@ def _unknown_to_the_model(files: ModelFiles, ids: list[int]) -> list[int]:
 
 def _untrained(files: ModelFiles, ids: list[int]) -> list[int]:
     """Empty where the weights are not on this machine. Whoever loads them reports any damage."""
+    paths: dict[str, Path] = {}
     with suppress(SafetensorError, OSError):
-        paths = {}
         for path in sorted(files.folder.glob("model*.safetensors")):
             with safe_open(path, "pt") as file:
                 paths |= dict.fromkeys(file.offset_keys(), path)
-        for key in [*filter(_HEAD.search, paths), *filter(_EMBEDDING.search, paths)][:1]:
+        # A head that is tied to the embedding is not stored.
+        if key := next((key for name in (_HEAD, _EMBEDDING) for key in paths if name.search(key)), None):
             with safe_open(paths[key], "pt") as file:
-                head, found = file.get_slice(key), []
-                size = head.get_shape()[0]
-                for token in (token for token in ids if token < size):
-                    start = max(0, token - _NEIGHBOURS)
-                    found += [token] * _is_blank(head[start : min(size, token + _NEIGHBOURS)].float(), token - start)
-                return found
+                head = file.get_slice(key)
+                return [token for token in ids if token < head.get_shape()[0] and _is_blank(head, token)]
     return []
 
 
-def _is_blank(rows: torch.Tensor, index: int) -> bool:
+def _is_blank(head: Any, token: int) -> bool:
     """Tokens that pretraining never saw keep a row of zeros, or are all pushed the same way and end up alike."""
+    start, end = max(0, token - _NEIGHBOURS), min(head.get_shape()[0], token + _NEIGHBOURS)
+    rows, index = head[start:end].float(), token - start
     alike = torch.nn.functional.cosine_similarity(rows, rows[index : index + 1]) > 0.999
     return bool(rows[index].norm() <= 1e-3 * rows.norm(dim=1).max() or alike.sum() > 1)

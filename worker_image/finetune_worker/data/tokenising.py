@@ -26,6 +26,7 @@ class Tokeniser:
     ) -> None:
         self._has_template, self._last_turn_only = bool(tokenizer.chat_template), last_turn_only
         self._encoder, self.template = Encoder(tokenizer), Template(tokenizer, template_arguments or {})
+        self._decode = tokenizer.decode
         self._stop_tokens = [token for token in tokenizer.convert_ids_to_tokens(stop_ids) if token]
         self._special = any_of([token.content for token in tokenizer.added_tokens_decoder.values() if token.special])
         self._turns = Turns(self.template, self._stop_tokens, self._special)
@@ -58,7 +59,7 @@ class Tokeniser:
             remarks.add(_EMPTY_PROMPT)
         self._look_for_control_tokens(example.prompt, "the prompt", [], remarks)
         self._look_for_control_tokens(completion, "the completion", self._stop_tokens, remarks)
-        context, target = self._split(example.prompt, completion + end)
+        context, target = self._split(example.prompt, completion + end, remarks)
         context = self._started(context)
         return TokenSequence.with_spans(context + target, [(len(context), len(context) + len(target))])
 
@@ -80,7 +81,7 @@ class Tokeniser:
         spans: list[tuple[int, int]] = []
         for previous, turn in itertools.pairwise([-1, *turns]):
             heartbeat.beat()
-            context, target = self._split(*self._turns.context_and_target(chat, turn, previous + 1, remarks))
+            context, target = self._split(*self._turns.context_and_target(chat, turn, previous + 1, remarks), remarks)
             self.turn_end_ids.add(target[-1])
             # A template may rewrite earlier turns. Then this one needs a sequence of its own.
             if not _starts_with(context, ids):
@@ -91,12 +92,18 @@ class Tokeniser:
             spans.append((len(context), len(ids)))
         return [*row, TokenSequence.with_spans(ids, spans)]
 
-    def _split(self, context: str, target: str) -> tuple[list[int], list[int]]:
+    def _split(self, context: str, target: str, remarks: Remarks) -> tuple[list[int], list[int]]:
         """The context's tokens are those that the model will see at inference, when no target follows them."""
         context_ids, whole_ids = self._encoder.encode(context), self._encoder.encode(context + target)
         if _starts_with(whole_ids, context_ids):
             return context_ids, whole_ids[len(context_ids) :]
-        return context_ids, self._encoder.encode(target)
+        target_ids = self._encoder.encode(target)
+        if self._decode(context_ids + target_ids) != self._decode(whole_ids):
+            remarks.add(
+                "the prompt ends inside a token, and the tokenizer then adds a space before the answer. "
+                "End the prompt with a line break, or move its last space to the answer"
+            )
+        return context_ids, target_ids
 
     def _look_for_control_tokens(self, text: str, where: str, refused: list[str], remarks: Remarks) -> None:
         for token in dict.fromkeys(self._special.findall(text)):
