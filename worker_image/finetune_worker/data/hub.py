@@ -9,7 +9,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
-import yaml
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
 from huggingface_hub.repocard import metadata_load
@@ -21,6 +20,8 @@ from finetune_worker.data.files import SUFFIXES, DataFile
 from finetune_worker.errors import HubUnavailable, InvalidData, JobError, StorageUnavailable, first_line
 
 TIMEOUT_SECONDS = 30
+# The Hub may cut a longer list short. The request for all files takes no time-out, so it comes second.
+FULLY_LISTED_FILES = 1000
 _CARD = "README.md"
 _ADDRESS = re.compile(r"(?P<repo>[^/@]*(/[^/@]+)?)(@(?P<revision>refs/(convert|pr)/\w+|[^/]+))?/?(?P<inside>.*)")
 # The words by which the Hub puts files in splits when the card does not.
@@ -48,8 +49,10 @@ def download(source: Source, field: str) -> list[DataFile]:
 
     try:
         with heartbeat.while_data_moves(f"downloading {source.path}"):
-            commit = api.dataset_info(repo, revision=revision, timeout=TIMEOUT_SECONDS).sha
-            names = api.list_repo_files(repo, repo_type="dataset", revision=commit)
+            about = api.dataset_info(repo, revision=revision, timeout=TIMEOUT_SECONDS)
+            commit, names = about.sha, [file.rfilename for file in about.siblings or ()]
+            if not 0 < len(names) < FULLY_LISTED_FILES:
+                names = api.list_repo_files(repo, repo_type="dataset", revision=commit)
             chosen = _named(names, address["inside"], source) if address["inside"] else _split(names, source, fetch)
             return [DataFile(f"{HUB_DATA}{repo}/{name}", fetch(name)) for name in chosen]
     except _Unclear as problem:
@@ -68,11 +71,14 @@ def _named(names: list[str], inside: str, source: Source) -> list[str]:
 
 
 def _split(names: list[str], source: Source, fetch: Callable[[str], Path]) -> list[str]:
+    path = fetch(_CARD) if _CARD in names else None
     try:
-        card = (metadata_load(fetch(_CARD)) if _CARD in names else None) or {}
+        card = (metadata_load(path) if path else None) or {}
         configs = {str(config.get("config_name", "default")): config for config in card.get("configs") or [{}]}
         splits = _splits_of(_config(configs, source.subset), names)
-    except (yaml.YAMLError, UnicodeError, AttributeError, KeyError, TypeError):
+    except (_Unclear, OSError):
+        raise
+    except Exception:  # The card is anybody's YAML.
         raise _Unclear(f"the configs in its {_CARD} cannot be read, so the path has to name its files") from None
     if not (found := [name for name, files in splits.items() if files]):
         raise _Unclear(f"the data set has no file of a type that can be read ({', '.join(SUFFIXES)})")

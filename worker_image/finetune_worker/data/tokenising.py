@@ -13,6 +13,7 @@ from finetune_worker.data.turns import Turns
 
 # The history is rendered for each turn, and a template that rewrites it gives each turn a sequence too.
 MAX_MESSAGES, MAX_ROW_TOKENS = 2_000, 16_000_000
+_EMPTY_PROMPT = "a prompt is empty, so the model learns to give that answer to nothing"
 
 
 class Tokeniser:
@@ -25,6 +26,7 @@ class Tokeniser:
     ) -> None:
         self._has_template, self._last_turn_only = bool(tokenizer.chat_template), last_turn_only
         self._encoder, self.template = Encoder(tokenizer), Template(tokenizer, template_arguments or {})
+        self._decode = tokenizer.decode
         self._stop_tokens = [token for token in tokenizer.convert_ids_to_tokens(stop_ids) if token]
         self._special = any_of([token.content for token in tokenizer.added_tokens_decoder.values() if token.special])
         self._turns = Turns(self.template, self._stop_tokens, self._special)
@@ -53,9 +55,11 @@ class Tokeniser:
     def _plain(self, example: Completion, remarks: Remarks) -> TokenSequence:
         end = self._turns.end_of_sequence()
         completion = example.completion.removesuffix(end)
+        if not example.prompt.strip():
+            remarks.add(_EMPTY_PROMPT)
         self._look_for_control_tokens(example.prompt, "the prompt", [], remarks)
         self._look_for_control_tokens(completion, "the completion", self._stop_tokens, remarks)
-        context, target = self._split(example.prompt, completion + end)
+        context, target = self._split(example.prompt, completion + end, remarks)
         context = self._started(context)
         return TokenSequence.with_spans(context + target, [(len(context), len(context) + len(target))])
 
@@ -67,6 +71,8 @@ class Tokeniser:
         for number, message in enumerate(chat.messages, start=1):
             text = message["content"] if len(message) == 2 else "\0".join(strings_in(message))
             self._look_for_control_tokens(text, f"message {number}", enders, remarks)
+        if any(message["role"] == "user" and not message["content"].strip() for message in chat.messages):
+            remarks.add(_EMPTY_PROMPT)
         self._look_for_control_tokens("\0".join(strings_in(chat.tools)), "a tool", enders, remarks)
         if turns[-1] + 1 < len(chat.messages):
             remarks.add("the messages after the last supervised turn are left out, since nothing is learnt from them")
@@ -75,7 +81,7 @@ class Tokeniser:
         spans: list[tuple[int, int]] = []
         for previous, turn in itertools.pairwise([-1, *turns]):
             heartbeat.beat()
-            context, target = self._split(*self._turns.context_and_target(chat, turn, previous + 1, remarks))
+            context, target = self._split(*self._turns.context_and_target(chat, turn, previous + 1, remarks), remarks)
             self.turn_end_ids.add(target[-1])
             # A template may rewrite earlier turns. Then this one needs a sequence of its own.
             if not _starts_with(context, ids):
@@ -86,12 +92,18 @@ class Tokeniser:
             spans.append((len(context), len(ids)))
         return [*row, TokenSequence.with_spans(ids, spans)]
 
-    def _split(self, context: str, target: str) -> tuple[list[int], list[int]]:
+    def _split(self, context: str, target: str, remarks: Remarks) -> tuple[list[int], list[int]]:
         """The context's tokens are those that the model will see at inference, when no target follows them."""
         context_ids, whole_ids = self._encoder.encode(context), self._encoder.encode(context + target)
         if _starts_with(whole_ids, context_ids):
             return context_ids, whole_ids[len(context_ids) :]
-        return context_ids, self._encoder.encode(target)
+        target_ids = self._encoder.encode(target)
+        if self._decode(context_ids + target_ids) != self._decode(whole_ids):
+            remarks.add(
+                "the prompt ends inside a token, and the tokenizer then adds a space before the answer. "
+                "End the prompt with a line break, or move its last space to the answer"
+            )
+        return context_ids, target_ids
 
     def _look_for_control_tokens(self, text: str, where: str, refused: list[str], remarks: Remarks) -> None:
         for token in dict.fromkeys(self._special.findall(text)):
