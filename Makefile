@@ -6,7 +6,7 @@ CRD := crds/finetunejob.yaml
 CHART_CRD := charts/finetune-operator/files/finetunejob.yaml
 
 .PHONY: install run test test-all test-fast test-gpu lint format generate soak
-.PHONY: bench-memory bench-recovery bench-goodput bench-stall bench-scale
+.PHONY: bench-memory bench-recovery bench-goodput bench-stall bench-scale bench-prepare
 
 install: $(VENV)/installed
 
@@ -35,7 +35,7 @@ test-gpu: install
 	then $(PYTEST) -m gpu --cuda $(ARGS); \
 	else echo "There is no GPU that torch can use, so no GPU test has run."; fi
 
-bench-memory bench-recovery bench-goodput bench-stall bench-scale: bench-%: install
+bench-memory bench-recovery bench-goodput bench-stall bench-scale bench-prepare: bench-%: install
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 soak: install
