@@ -46,6 +46,19 @@ REFUSED = {
     "another kind of bucket": (manifest(storage={"claimName": None, "uri": "gs://runs"}), "uri should be s3://"),
     "no bucket": (manifest(storage={"claimName": None, "uri": "s3:///runs"}), "uri should be s3://"),
     "bare fraction of a core": (manifest(workers={"resources": {"limits": {"cpu": 0.5}}}), "resources.limits.cpu"),
+    "two adapters": (manifest(model={"adapter": {"path": "old"}}, lora={}), "lora or model.adapter, not both"),
+    "an adapter from nowhere": (manifest(model={"adapter": {}}), "exactly one of name and path"),
+    "quantized weights to train": (manifest(model={"quantization": "nf4"}), "nf4 needs lora or model.adapter"),
+    "quantized under deepspeed": (
+        manifest(model={"quantization": "nf4"}, lora={}, strategy={"type": "deepspeed"}),
+        "nf4 needs strategy.type",
+    ),
+    "a split of a file": (manifest(data={"train": [{"path": "a", "split": "test"}]}), "starts with hf://datasets/"),
+    "no repeats": (manifest(data={"train": [{"path": "a", "repeat": 0}]}), "repeat"),
+    "held out twice": (manifest(data={"eval": [{"path": "a"}], "evalFraction": 0.1}), "eval or evalFraction, not both"),
+    "nothing to evaluate on": (manifest(evaluation={"everySteps": 5}), "needs data.eval or data.evalFraction"),
+    "unknown tracker": (manifest(tracking={"comet": {}}), "spec.tracking.comet"),
+    "a batch past the limit": (manifest(training={"batchSize": 2**20 + 1}), "spec.training.batchSize"),
     "long name": (manifest("x" * 41), "metadata.name"),
     "name with capitals": (manifest("Job"), "metadata.name"),
 }
@@ -53,6 +66,12 @@ ACCEPTED = {
     "least": manifest(),
     "elastic, in a bucket": manifest(
         workers={"nodes": 4, "minNodes": 1}, storage={"claimName": None, "uri": "s3://my.runs/team a/"}
+    ),
+    "evaluated and tracked": manifest(
+        model={"adapter": {"name": "org/old"}, "quantization": "nf4", "chatTemplateArgs": {"enable_thinking": False}},
+        data={"eval": [{"path": "hf://datasets/org/rows", "split": "test", "repeat": 0.5}]},
+        evaluation={"everySteps": 5},
+        tracking={"tensorboard": {}, "mlflow": {"uri": "http://mlflow:5000"}, "wandb": {}},
     ),
     "longest name": manifest("x" * 40),
     "whole number written as a float": manifest(training={"maxSteps": 1e3, "learningRate": 1}),

@@ -8,11 +8,13 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from finetune_api.messages import Outcome, RunReport
+from finetune_api.messages import Notice, Outcome, RunReport
+from finetune_api.status import Evaluated
 from finetune_operator.backends import agents
 from finetune_operator.backends.agents import AgentClient, Agents
 from finetune_worker.agent.board import Board
 from finetune_worker.agent.redaction import Redactor
+from tests.controller.builders import World
 
 
 def test_the_pods_secrets_are_taken_out_of_its_reports():
@@ -65,3 +67,12 @@ def test_a_report_that_is_unfit_for_a_status_is_named_and_not_used(monkeypatch, 
 def test_a_report_of_a_later_release_is_understood():
     reports, _ = asyncio.run(listen_to(lambda: '{"prepared": true, "added": 1}', until=lambda heard: heard.reports))
     assert reports["worker"].prepared
+
+
+def test_each_of_the_leaders_warnings_is_one_event_and_its_evaluation_reaches_the_status():
+    world, evaluation = World.training(), Evaluated(step=5, loss=1.5, accuracy=0.25)
+    notices = [Notice(reason="DataWarning", message="First."), Notice(reason="TrackerFailed", message="Second.")]
+    for count in (1, 1, 2, 0, 2):
+        world.report(0, run=RunReport(stage="Training", notices=notices[:count], evaluation=evaluation))
+    assert [event.message for event in world.events if event.warning] == ["First.", "Second."]
+    assert world.status.evaluation == evaluation

@@ -959,6 +959,39 @@ spec:
                 - totalSteps
                 type: object
                 description: How far the run is. It is updated at most every 10 seconds.
+              evaluation:
+                properties:
+                  step:
+                    description: The latest step that was evaluated.
+                    type: integer
+                  loss:
+                    description: The cross-entropy over the supervised tokens of the held-out rows.
+                    type: number
+                  accuracy:
+                    description: The share of those tokens that were the model's likeliest.
+                    type: number
+                  best:
+                    properties:
+                      step:
+                        description: The step after which it was saved.
+                        type: integer
+                      uri:
+                        description: Its folder, as the workers see it.
+                        type: string
+                    required:
+                    - step
+                    - uri
+                    type: object
+                    description: With keepBest, the checkpoint with the lowest evaluation loss.
+                  bestLoss:
+                    type: number
+                    description: Its evaluation loss.
+                required:
+                - step
+                - loss
+                - accuracy
+                type: object
+                description: How the model does on the held-out rows.
               checkpoint:
                 properties:
                   step:
@@ -1095,6 +1128,10 @@ spec:
                         default: false
                         description: Whether the attempt's starting point has been entered in lostSteps.
                         type: boolean
+                      notices:
+                        default: 0
+                        description: How many of the leader's warnings have become events.
+                        type: integer
                     required:
                     - members
                     - leader
