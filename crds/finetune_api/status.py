@@ -114,6 +114,8 @@ class Parent(Document):
     """Its run folder, as the workers see it."""
     claim_name: str | None = None
     """Its claim, if that is not this job's."""
+    storage: str | None = None
+    """A digest of this job's storage, which those two depend on."""
 
 
 class Lifecycle(Document):

@@ -52,6 +52,7 @@ class Controller:
             settings.platform,
             settings.worker_image,
             timedelta(seconds=settings.gang_seconds),
+            self._is_awaited,
             stretch=lambda: max(1, len(self._entries) / _MANY_JOBS),
         )
         self.leads = False
@@ -68,6 +69,9 @@ class Controller:
             for other_key, other in self._entries.items():
                 if other_key[0] == key[0] and other.cache.job and _parent_of(other.cache.job) == key[1]:
                     other.wake.set()
+        parent = self._entries.get((key[0], _parent_of(body) or ""))
+        if parent and parent.cache.job and "ttlSecondsAfterFinished" in parent.cache.job["spec"]:
+            parent.wake.set()
 
     def pod_changed(self, pod: Manifest, deleted: bool) -> None:
         key = pod["metadata"]["namespace"], pod["metadata"]["labels"][JOB_NAME_LABEL]
@@ -91,6 +95,11 @@ class Controller:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _is_awaited(self, namespace: str, name: str) -> bool:
+        jobs = (entry.cache.job for key, entry in self._entries.items() if key[0] == namespace and entry.cache.job)
+        children = (job.get("status", {}) for job in jobs if _parent_of(job) == name)
+        return any(child.get("phase") != "Failed" and "parent" not in child.get("lifecycle", {}) for child in children)
 
     def _after_change(self, key: Key, entry: _Entry, is_news: bool) -> None:
         if entry.task and not entry.task.done():

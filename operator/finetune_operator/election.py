@@ -27,7 +27,7 @@ _CALL_ERRORS = (ApiError, aiohttp.ClientError, TimeoutError)
 
 class Lease:
     def __init__(self, kube: Kube, namespace: str, name: str, identity: str) -> None:
-        self._kube, self._name, self._identity = kube, name, identity
+        self._kube, self._name, self._identity = kube.with_its_own_queue(), name, identity
         self._leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
         self._seen: Manifest | None = None
         # By this replica's own clock, which need not agree with the holder's.

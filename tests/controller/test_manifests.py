@@ -153,3 +153,10 @@ def test_an_eviction_for_the_pods_own_use_is_a_failure_and_one_for_the_nodes_sak
 def test_a_pod_that_the_kubelet_rejects_is_a_wait():
     rejected = observed({}, phase="Failed", reason="OutOfcpu", message="Pod was rejected: Node didn't have enough")
     assert worker_of(rejected).disruption.kind == "Waiting"
+
+
+@pytest.mark.parametrize(("group", "is_ours"), [("job-abcdef-1", True), ("anothers-1", False)])
+def test_only_the_operators_own_pod_group_is_its_to_dequeue(group, is_ours):
+    metadata = {"name": "job-abcdef-0-3", "creationTimestamp": "2030-01-01T00:00:00Z"}
+    pod = {"metadata": {**metadata, "labels": {"kueue.x-k8s.io/pod-group-name": group}}, "spec": {}}
+    assert worker_of(pod).pod_group == (group if is_ours else None)

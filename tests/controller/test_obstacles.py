@@ -9,6 +9,7 @@ import pytest
 from tests.controller.tenant import claim
 from tests.support.jobs import ROOT, install_crd
 from tests.support.operator_process import running_operator
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.control_plane
 
@@ -76,19 +77,21 @@ def test_a_webhook_that_hangs_is_named_and_slows_no_other_job(make_tenant, contr
                 "webhooks": [webhook],
             }
         )
-        stuck.submit(workers={"nodes": 200})
+        names = ["job", *(f"more-{number}" for number in range(14))]
+        for name in names:
+            stuck.submit(name, workers={"nodes": 200 if name == "job" else 8})
         other.submit(workers={"nodes": 4})
         other.pods_when(4)
-        assert stuck.get("ftj", "job")["status"]["reason"] == "WaitingForWorkers"
+        # Its pods were asked for first, and are still waiting their turn.
+        assert stuck.get("ftj", names[-1])["status"]["reason"] == "WaitingForWorkers"
+        stuck.kubectl("delete", "ftj", *names[1:])
         assert "silent.example.com" in stuck.status_when("PodRefused")["message"]
         stuck.submit(workers={"nodes": 2})
         control_plane.kubectl("delete", kind, "silent")
     stuck.status_when("Unschedulable")
 
 
-@pytest.mark.matrix
-def test_an_agent_that_cannot_be_reached(tenant):
-    address = "127.0.84.3"
+def start_a_pod(tenant, address):
     tenant.submit(workers={"podTemplate": {"spec": {"schedulerName": "nobody"}}})
     (pod,) = tenant.pods_when(1)
     container = {
@@ -100,6 +103,45 @@ def test_an_agent_that_cannot_be_reached(tenant):
         "state": {"running": {}},
     }
     tenant.set_pod_status(pod, phase="Running", podIP=address, containerStatuses=[container])
+    return pod
+
+
+@pytest.mark.matrix
+def test_an_order_that_admission_refuses(tenant, control_plane):
+    group, name, address = "admissionregistration.k8s.io/v1", {"name": "fixed-pods"}, "127.0.84.4"
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["pods"]}
+    rules = {"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "false"}]}
+    binding = {"policyName": name["name"], "validationActions": ["Deny"]}
+    for kind, spec in (("ValidatingAdmissionPolicy", rules), ("ValidatingAdmissionPolicyBinding", binding)):
+        control_plane.apply({"apiVersion": group, "kind": kind, "metadata": name, "spec": spec})
+    pod = start_a_pod(tenant, address)
+    label = ("label", "pod", pod, "a=b", "--dry-run=server")
+    wait_for(lambda: tenant.kubectl(*label, check=False).returncode, "the policy to apply")
+    with subprocess.Popen([sys.executable, "-m", "benchmarks.scale_agents", address], cwd=ROOT) as agent:
+        try:
+            try:
+                assert "fixed-pods" in tenant.status_when("PodChangeRefused", timeout=SOON)["message"]
+            finally:
+                control_plane.kubectl("delete", "ValidatingAdmissionPolicyBinding", name["name"])
+            assert tenant.status_when("Training", timeout=SOON)["attempt"] == 1
+        finally:
+            agent.kill()
+
+
+def test_a_job_outlives_its_time_to_live_while_another_waits_for_it(tenant):
+    tenant.submit("child", model={"path": None, "fromJob": "job"}, suspend=True)
+    tenant.status_when("Suspended", "child")
+    tenant.submit(activeDeadlineSeconds=1, ttlSecondsAfterFinished=0)
+    tenant.status_when("DeadlineExceeded")
+    tenant.pods_when(0)
+    assert "job" in tenant.get("ftj")
+    tenant.kubectl("delete", "ftj", "child")
+    wait_for(lambda: not tenant.get("ftj"), "the job to expire")
+
+
+@pytest.mark.matrix
+def test_an_agent_that_cannot_be_reached(tenant):
+    pod = start_a_pod(tenant, address := "127.0.84.3")
     assert f"does not answer at http://{address}" in tenant.status_when("AgentUnreachable", timeout=SOON)["message"]
     with subprocess.Popen([sys.executable, "-m", "benchmarks.scale_agents", address], cwd=ROOT) as agent:
         try:

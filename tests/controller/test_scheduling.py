@@ -1,10 +1,12 @@
 """Gangs, Kueue's pod groups, chained jobs, deadlines and the time to live."""
 
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 
 from finetune_api.job import QUEUE_LABEL
+from finetune_api.messages import Outcome
 from finetune_api.status import Output, Status
 from finetune_operator.lifecycle.decision import Create, Dequeue, Expire
 from tests.controller.builders import UNSCHEDULABLE, World, job
@@ -154,3 +156,44 @@ def test_a_finished_job_expires_after_its_time_to_live():
     assert (world.actions(Expire), world.decision.wake_at) == ([], world.now + timedelta(seconds=60))
     world.decide(seconds_later=60)
     assert world.decision.actions == [Expire()]
+
+
+def test_a_deadline_that_is_put_off_while_the_job_saves_does_not_fail_it():
+    world = World.training(activeDeadlineSeconds=60)
+    world.decide(seconds_later=60)
+    world.edit(activeDeadlineSeconds=9999)
+    world.end("Stopped", "Stopped")
+    assert (world.status.attempt, world.orders, world.counts) == (2, ["run", "run"], {"preemptions": 0, "failures": 0})
+
+
+def test_a_merge_that_is_asked_for_during_the_export_gets_another_attempt():
+    world = World.training(lora={})
+    world.report(1, outcome=Outcome(kind="Succeeded"))
+    world.edit(output={"merge": True})
+    world.finish()
+    assert (world.status.attempt, world.orders, world.status.failures) == (2, ["run", "run"], 0)
+
+
+def test_correcting_a_jobs_claim_finds_its_parent_anew():
+    world = child(parent())
+    world.edit(storage={"claimName": "other"})
+    assert world.status.lifecycle.parent.folder == "/parent/sft"
+
+
+def test_a_finished_pod_whose_sidecar_runs_on_is_deleted():
+    world = World.training()
+    plain, with_sidecar = world.names
+    world.finish()
+    world.workers[plain] = replace(world.workers[plain], state="exited")
+    world.workers[with_sidecar] = replace(world.workers[with_sidecar], state="exited", has_sidecar=True)
+    world.decide()
+    assert list(world.workers) == [plain]
+
+
+def test_a_spec_that_all_the_pods_together_could_not_hold_is_refused():
+    world = World(512, workers={"env": [{"name": "LARGE", "value": "x" * 100_000}]})
+    assert (world.status.reason, world.workers, "times workers.nodes" in world.status.message) == (
+        "InvalidSpec",
+        {},
+        True,
+    )

@@ -89,6 +89,21 @@ def test_a_bucket_that_does_not_answer_properly_has_not_lost_the_file(open_bucke
             read()
 
 
+def test_a_gateways_404_is_not_a_missing_file(open_bucket, gateway):
+    store = open_bucket()
+    store.write("file", b"0123456789")
+    gateway.fault = lambda method, path: 404
+    with pytest.raises(StorageUnavailable):
+        store.exists("file")
+
+
+def test_an_upload_whose_last_answer_is_lost_is_whole(open_bucket, gateway):
+    store, faults = open_bucket(patience=10), iter(["no answer"])
+    gateway.fault = lambda method, path: next(faults, None) if method == "POST" and "uploadId" in path else None
+    store.write("large", bytes(2**25))
+    assert (store.size("large"), next(faults, None)) == (2**25, None)
+
+
 def test_a_claim_whose_answer_is_lost_is_still_its_own(open_bucket, gateway):
     faults = iter(["no answer"])
     gateway.fault = lambda method, path: next(faults, None) if method == "PUT" else None

@@ -801,6 +801,9 @@ spec:
                       claimName:
                         type: string
                         description: Its claim, if that is not this job's.
+                      storage:
+                        type: string
+                        description: A digest of this job's storage, which those two depend on.
                     required:
                     - name
                     - folder

@@ -20,6 +20,7 @@ from finetune_operator.backends.cluster_writes import ClusterWrites, Refused
 from finetune_operator.backends.diagnosis import CLAIM_MISSING, Claims, SetUpWatch
 from finetune_operator.backends.kube import ApiError, Kube
 from finetune_operator.lifecycle.decision import Action, Event
+from finetune_operator.lifecycle.parent import is_current
 from finetune_operator.lifecycle.seen import Seen, Worker
 from finetune_operator.manifests import JOB_NAME_LABEL, Manifest
 from finetune_operator.manifests.event import job_event
@@ -41,6 +42,8 @@ class Cluster:
     platform: Platform
     default_image: str
     gang_patience: timedelta
+    # Whether a job is yet to take up the one of this namespace and name as its parent.
+    is_awaited: Callable[[str, str], bool]
     # By how much to stretch the times between looks, as there are more jobs.
     stretch: Callable[[], float] = lambda: 1
 
@@ -107,6 +110,7 @@ class ClusterBackend:
         agents.remember_only(wanted)
         agents.reports |= {name: pod.final_report for name, pod in pods.items() if pod.final_report}
         missing_claim = self._claim_trouble if _is_missing(self._claim_trouble) else None
+        may_expire = job.spec.ttl_seconds_after_finished is not None
         return Seen(
             {name: self._with_obstacle(pod, missing_claim, stuck) for name, pod in pods.items()},
             dict(agents.reports),
@@ -115,6 +119,7 @@ class ClusterBackend:
             hold=None if missing_claim else self._claim_trouble,
             knows_jobs=True,
             parent=parent,
+            is_awaited=may_expire and self._cluster.is_awaited(job.metadata.namespace, self._name),
             gang_patience=self._cluster.gang_patience,
         )
 
@@ -176,7 +181,7 @@ class ClusterBackend:
 
     async def _parent_of(self, job: FineTuneJob) -> FineTuneJob | None:
         name, known = job.spec.model.from_job, job.status.lifecycle.parent
-        if name and not (known and known.name == name):
+        if name and not is_current(known, job):
             with suppress(ValidationError):
                 return FineTuneJob.model_validate(await self._kube.find(f"{self._jobs_path}/{name}"))
         return None

@@ -9,6 +9,7 @@ from finetune_api.status import Cause
 from finetune_operator.backends.cache import Cache
 from finetune_operator.backends.kube import ApiError, Kube
 from finetune_operator.lifecycle.decision import Action, Assign, Create, Delete, Dequeue, Expire
+from finetune_operator.lifecycle.seen import CHANGE_REFUSED
 from finetune_operator.manifests import Manifest, kueue
 from finetune_operator.manifests.network_policy import network_policy
 from finetune_operator.manifests.platform import Platform
@@ -21,7 +22,7 @@ _REFUSALS = (400, 403, 404, 413, 422, 500)
 
 
 class Refused(Exception):
-    """The API server will not create something as things stand. The next pass says why in the status."""
+    """The API server will not make a change as things stand. The next pass says why in the status."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
@@ -61,9 +62,9 @@ class ClusterWrites:
                 await self._create(job, action)
             case Assign(name, assignment):
                 patch = {"metadata": {"annotations": {ASSIGNMENT_ANNOTATION: assignment.to_json()}}}
-                self._enter(await self._unless_gone("PATCH", f"{self._pods}/{name}", patch))
+                await self._change("PATCH", name, patch)
             case Delete(name):
-                self._enter(await self._unless_gone("DELETE", f"{self._pods}/{name}"))
+                await self._change("DELETE", name)
             case Dequeue(pod_group):
                 await self.dequeue(pod_group)
             case Expire():
@@ -75,7 +76,7 @@ class ClusterWrites:
     async def _create(self, job: FineTuneJob, action: Create) -> None:
         try:
             pod = worker_pod(job, action, self._platform)
-            self._enter(await self._kube.call("POST", self._pods, pod, fieldValidation="Strict"))
+            self._enter(await self._kube.create(self._pods, pod))
         except BadTemplate as problem:
             raise Refused("PodRefused", f"workers.podTemplate: {problem}") from None
         except ApiError as error:
@@ -84,12 +85,20 @@ class ClusterWrites:
             reason = "QuotaExceeded" if "exceeded quota" in str(error) else "PodRefused"
             raise Refused(reason, f"A worker's pod cannot be created: {error}") from None
 
+    async def _change(self, method: str, name: str, patch: Manifest | None = None) -> None:
+        try:
+            self._enter(await self._unless_gone(method, f"{self._pods}/{name}", patch))
+        except ApiError as error:
+            if error.status not in _REFUSALS:
+                raise
+            raise Refused(CHANGE_REFUSED, f"Worker {name} cannot be given its order, or deleted: {error}") from None
+
     async def _guard(self, job: FineTuneJob) -> None:
         """Before any pod, so that none is ever open to other tenants."""
         if self._platform.network_policy.enabled and self._guarded != job.metadata.uid:
             path = f"/apis/networking.k8s.io/v1/namespaces/{self._namespace}/networkpolicies"
             try:
-                await self._kube.call("POST", path, network_policy(job, self._platform), fieldValidation="Strict")
+                await self._kube.create(path, network_policy(job, self._platform))
             except ApiError as error:
                 if error.status in _REFUSALS:
                     raise Refused("PolicyRefused", f"The job's NetworkPolicy cannot be created: {error}") from None

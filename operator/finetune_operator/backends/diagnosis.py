@@ -39,7 +39,8 @@ class Claims:
             message = f"storage.claimName {name}: there is no such PersistentVolumeClaim in this namespace. Create it."
             return Cause(kind="Waiting", reason=CLAIM_MISSING, message=message)
         modes = claim["spec"].get("accessModes", [])
-        if job.spec.workers.nodes > 1 and "ReadWriteMany" not in modes:
+        # A job that has trained on it may have all its pods on one node, which works.
+        if job.spec.workers.nodes > 1 and "ReadWriteMany" not in modes and not job.status.run_id:
             message = (
                 f"The claim {name} is {' and '.join(modes)}, but {job.spec.workers.nodes} nodes have to write to it. "
                 "Use a ReadWriteMany claim, storage.uri, or one node."

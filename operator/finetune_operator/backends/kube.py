@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+from collections import defaultdict
 from typing import Any
 
 from kubernetes.aio import client, config
@@ -11,8 +12,10 @@ from prometheus_client import Counter
 from finetune_operator.manifests import Manifest
 
 _TIMEOUT_SECONDS = 30
-# Fewer than the client's 100 connections, so that the lease's renewal never queues.
+# Fewer than the client's 100 connections, which leaves one for the lease.
 _CONCURRENT_CALLS = 96
+# Creating a pod may wait on a slow webhook, and must leave room for other namespaces and other calls.
+_CREATIONS, _CREATIONS_IN_A_NAMESPACE = 72, 24
 _REQUESTS = Counter("finetune_operator_api_requests", "Calls to the API server, watches aside.", ("method", "code"))
 
 
@@ -27,6 +30,10 @@ class Kube:
         self.api = api
         self.configuration = api.configuration
         self._slots = asyncio.Semaphore(_CONCURRENT_CALLS)
+        self._creations = asyncio.Semaphore(_CREATIONS)
+        self._creations_at: dict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_CREATIONS_IN_A_NAMESPACE)
+        )
 
     @classmethod
     async def connect(cls) -> "Kube":
@@ -38,6 +45,13 @@ class Kube:
 
     async def aclose(self) -> None:
         await self.api.close()
+
+    def with_its_own_queue(self) -> "Kube":
+        return Kube(self.api)
+
+    async def create(self, path: str, body: Manifest) -> Manifest:
+        async with self._creations_at[path], self._creations:
+            return await self.call("POST", path, body, fieldValidation="Strict")
 
     async def find(self, path: str) -> Manifest | None:
         try:

@@ -12,7 +12,7 @@ from finetune_operator.lifecycle.seen import Seen
 
 
 def actions_for(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> list[Action]:
-    if (expiry := bounds.expires_at(job, status)) and now >= expiry:
+    if (expiry := bounds.expires_at(job, status)) and now >= expiry and not seen.is_awaited:
         return [Expire()]
     group = status.lifecycle.group
     return [
@@ -57,7 +57,7 @@ def _dismissals(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> 
             continue
         if is_over and worker.state == "running":
             actions += [Assign(worker.name, _assignment(job, status, "exit"))] if worker.told[0] != "exit" else []
-        elif not (worker.state == "exited" and keeps_logs):
+        elif not (worker.state == "exited" and keeps_logs and not worker.has_sidecar):
             actions.append(Delete(worker.name))
     return actions
 

@@ -9,7 +9,9 @@ from finetune_api.messages import MAX_SPEC_BYTES
 from finetune_api.spec import FOR_THE_OPERATOR
 from finetune_api.status import Cause, Status
 
-INVALID_SPEC = "InvalidSpec"
+INVALID_SPEC, DEADLINE_EXCEEDED = "InvalidSpec", "DeadlineExceeded"
+# Each pod holds the spec, and the operator reads all of a job's pods at once.
+_MAX_COPIED_BYTES = 32 * 2**20
 
 
 def workers_spec(job: FineTuneJob) -> dict[str, Any]:
@@ -25,6 +27,11 @@ def invalid_spec(job: FineTuneJob) -> Cause | None:
         message = f"Kueue admits a fixed number of pods. Remove workers.minNodes, or the label {QUEUE_LABEL}."
     elif (size := len(json.dumps(workers_spec(job), ensure_ascii=False).encode())) > MAX_SPEC_BYTES:
         message = f"The spec takes {size} bytes without its workers, and the limit is {MAX_SPEC_BYTES}. Shorten it."
+    elif (copied := (size + len(workers.to_json())) * workers.nodes) > _MAX_COPIED_BYTES:
+        message = (
+            f"The spec times workers.nodes takes {copied} bytes, and the limit is {_MAX_COPIED_BYTES}. "
+            "Move large values to a ConfigMap or a Secret."
+        )
     else:
         return None
     return Cause(kind="Invalid", reason=INVALID_SPEC, message=message)
@@ -36,7 +43,7 @@ def breach(job: FineTuneJob, status: Status, now: datetime) -> Cause | None:
             f"The job has been active for longer than activeDeadlineSeconds ({job.spec.active_deadline_seconds}). "
             "Edit it to go on from its last checkpoint."
         )
-        return Cause(kind="Invalid", reason="DeadlineExceeded", message=message)
+        return Cause(kind="Invalid", reason=DEADLINE_EXCEEDED, message=message)
     return invalid_spec(job)
 
 

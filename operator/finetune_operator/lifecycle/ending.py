@@ -30,7 +30,12 @@ class Verdict:
 
 def has_succeeded(job: FineTuneJob, status: Status, seen: Seen) -> bool:
     report = leaders_report(job, status, seen)
-    return bool(report and report.outcome and report.outcome.kind == "Succeeded")
+    if not (report and report.outcome and report.outcome.kind == "Succeeded"):
+        return False
+    # Succeeded is final, so a merge that was asked for during the export needs one more attempt.
+    output = report.run.output
+    lacks_merge = job.spec.output.merge and job.spec.lora and not (output and output.merged)
+    return not (lacks_merge and roster.is_outdated(job, status))
 
 
 def wind_down(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> Verdict | None:
@@ -41,6 +46,8 @@ def wind_down(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> Ve
     is_outdated = roster.is_outdated(job, status)
     request = bounds.breach(job, status, now) or _request(job, is_outdated) or sizing.growth(job, status, seen, now)
     known = group.cause if group.cause and group.cause.reason != TERMINATED else None
+    if known and known.reason == bounds.DEADLINE_EXCEEDED and not bounds.breach(job, status, now):
+        known = _request(job, is_outdated=True)
     causes = [cause for cause in (known, *(c for member in members for c in member.causes)) if cause]
     # The edit may well be the cure.
     causes = [cause for cause in causes if not (is_outdated and cause.kind == "Invalid")] + (

@@ -6,10 +6,17 @@ from finetune_operator.lifecycle.seen import Seen
 from finetune_operator.manifests import PARENT_PATH
 
 
+def is_current(parent: Parent | None, job: FineTuneJob) -> bool:
+    return parent is not None and (parent.name, parent.storage) == (
+        job.spec.model.from_job,
+        job.spec.digest({"storage"}),
+    )
+
+
 def take_up(job: FineTuneJob, status: Status, seen: Seen) -> Cause | None:
     """Enters the parent in the status, or says why not."""
     name, state, parent = job.spec.model.from_job, status.lifecycle, seen.parent
-    if state.parent and state.parent.name != name:
+    if not is_current(state.parent, job):
         state.parent = None
     if not name or state.parent or not seen.knows_jobs:
         return None
@@ -30,6 +37,7 @@ def take_up(job: FineTuneJob, status: Status, seen: Seen) -> Cause | None:
         state.parent = Parent(name=name, folder=f"{PARENT_PATH}/{name}", claim_name=claim)
     else:
         state.parent = Parent(name=name, folder=output.model.rpartition("/")[0])
+    state.parent.storage = job.spec.digest({"storage"})
     return None
 
 

@@ -7,7 +7,7 @@ from finetune_api.messages import Outcome
 from finetune_api.status import Cause, Condition, Group, Phase, Status
 from finetune_operator.lifecycle.decision import Event
 from finetune_operator.lifecycle.progress import leaders_report, members_reports
-from finetune_operator.lifecycle.seen import Seen
+from finetune_operator.lifecycle.seen import CHANGE_REFUSED, Seen
 
 _CONDITIONS = {
     "Ready": ("Running", "Succeeded"),
@@ -36,7 +36,7 @@ def describe(job: FineTuneJob, status: Status, seen: Seen, hold: Cause | None, n
     phase, reason, message = _words(job, status, seen, hold)
     changed = reason != status.reason
     set_phase(status, (phase, reason, message), now)
-    troubles = (seen.hold, _obstacle(status.lifecycle.roster, seen), _wait(job, status, seen))
+    troubles = (seen.hold, seen.obstacle, _obstacle(status.lifecycle.roster, seen), _wait(job, status, seen))
     obstructed = any(trouble and trouble.reason == reason for trouble in troubles)
     return [Event(reason, message, warning=obstructed)] if changed and (reason in _ANNOUNCED or obstructed) else []
 
@@ -82,6 +82,8 @@ def _of_attempt(job: FineTuneJob, status: Status, group: Group, seen: Seen) -> W
     unsettled: Phase = "Recovering" if _has_run(status) else "Starting"
     if wait := _wait(job, status, seen):
         return unsettled, wait.reason, wait.message
+    if seen.obstacle and seen.obstacle.reason == CHANGE_REFUSED:
+        return status.phase if group.resumed else unsettled, seen.obstacle.reason, seen.obstacle.message
     if group.cause and group.cause.kind == "Requested":
         return "Starting" if stage == "Loading" else "Running", group.cause.reason, group.cause.message
     if group.cause and group.cause.kind == "Preemption":

@@ -10,6 +10,7 @@ from finetune_api.messages import Report
 from finetune_api.status import Cause
 
 UNREACHABLE = "AgentUnreachable"
+CHANGE_REFUSED = "PodChangeRefused"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ class Worker:
     exit_code: int | None = None
     # Completes "Worker NAME …".
     exit_description: str = "exited"
-    # The Kueue pod group that it is in.
+    # Another container runs in its pod, which keeps the pod's GPUs taken.
+    has_sidecar: bool = False
+    # The Kueue pod group that the operator has put it in.
     pod_group: str | None = None
     # Kueue keeps it, until it is replaced or its group is dequeued.
     is_kept: bool = False
@@ -62,7 +65,7 @@ class Seen:
     workers: Mapping[str, Worker]
     # The last that was heard from each agent, which may since have gone.
     reports: Mapping[str, Report] = field(default_factory=dict)
-    # Why the last try at creating a worker failed.
+    # Why the last try at creating or changing a worker failed.
     obstacle: Cause | None = None
     default_image: str | None = None
     # Why no worker should be made for now.
@@ -70,6 +73,8 @@ class Seen:
     # Where jobs know of each other: the one that model.fromJob names, if it exists and has yet to be taken up.
     knows_jobs: bool = False
     parent: FineTuneJob | None = None
+    # Another job is yet to take this one up as its parent.
+    is_awaited: bool = False
     # How long a job may hold some nodes, but too few.
     gang_patience: timedelta = timedelta(minutes=5)
 

@@ -36,7 +36,10 @@ def worker_of(pod: Manifest) -> Worker:
         obstacle=_obstacle(metadata, status),
         exit_code=_container_state(status).get("terminated", {}).get("exitCode"),
         exit_description=_exit_description(status),
-        pod_group=metadata.get("labels", {}).get(kueue.GROUP_LABEL),
+        has_sidecar=any(
+            entry["name"] != CONTAINER and "running" in entry["state"] for entry in status.get("containerStatuses", ())
+        ),
+        pod_group=_own_pod_group(metadata),
         is_kept=kueue.FINALIZER in metadata.get("finalizers", ()),
         fills_its_place=status.get("phase") != "Failed" and not (deleted_at and "nodeName" not in pod["spec"]),
     )
@@ -66,6 +69,12 @@ def _state(status: Manifest) -> Literal["pending", "running", "exited"]:
     if status.get("phase") in ("Succeeded", "Failed") or "terminated" in container:
         return "exited"
     return "running" if "running" in container and status.get("podIP") else "pending"
+
+
+def _own_pod_group(metadata: Manifest) -> str | None:
+    """A template may name any group, whose Workload is not the operator's to delete."""
+    group = metadata.get("labels", {}).get(kueue.GROUP_LABEL, "")
+    return group if group and group.rpartition("-")[0] == metadata["name"].rsplit("-", 2)[0] else None
 
 
 def _told(metadata: Manifest) -> tuple[str, int]:

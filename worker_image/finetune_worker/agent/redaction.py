@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
+from os.path import commonprefix
 
 # The agent cannot tell which variables came from a Secret, so all are hidden but these, paths and short values.
 _PUBLIC = re.compile(r"FINETUNE_.*|KUBERNETES_.*|HOSTNAME|AWS_ENDPOINT_URL|AWS_(DEFAULT_)?REGION|HF_ENDPOINT")
 _SECRET = re.compile(r"TOKEN|SECRET|KEY|PASS|CREDENTIAL", re.IGNORECASE)
-_SHORTEST_SECRET, _SHORTEST_OTHER = 4, 12
+_SHORTEST_SECRET, _SHORTEST_OTHER, _SHORTEST_START = 4, 12, 48
 _USER_IN_URL = re.compile(r"(?<=://)[^/@\s]+@")
 
 
@@ -24,6 +25,10 @@ class Redactor:
     def __call__(self, text: str) -> str:
         for value, name in self._hidden:
             text = text.replace(value, f"${name}")
+            # Messages are cut to length before they get here.
+            start = value[: _SHORTEST_OTHER if _SECRET.search(name) else _SHORTEST_START]
+            while len(start) < len(value) and start not in f"${name}" and (at := text.find(start)) >= 0:
+                text = f"{text[:at]}${name}{text[at + len(commonprefix([text[at:], value])) :]}"
         return _USER_IN_URL.sub("", text)
 
 

@@ -40,6 +40,7 @@ class _Upload(io.RawIOBase):
     def __init__(self, request: Callable[..., Any]) -> None:
         self._request = request
         self._buffer = bytearray()
+        self.size = 0
         self._id: str | None = None
         self._parts: list[dict[str, Any]] = []
 
@@ -48,6 +49,7 @@ class _Upload(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         self._buffer += memoryview(data)
+        self.size += memoryview(data).nbytes
         if len(self._buffer) >= _PART_BYTES << len(self._parts) // _PARTS_OF_A_SIZE:
             self._send_part()
         return memoryview(data).nbytes
@@ -92,7 +94,7 @@ class BucketStore(Store):
         return f"{SCHEME}{self._bucket}/{self._key(name)}".rstrip("/")
 
     def local_path(self, name: str) -> Path:
-        head = self._request(name, "head_object")
+        head = self._head(name)
         return self._copy({name: (head["ETag"], head["ContentLength"])}) / Path(name).name
 
     def local_folder(self, folder: str, choose: Callable[[list[str]], list[str]]) -> Path:
@@ -102,7 +104,7 @@ class BucketStore(Store):
         return self._copy({f"{folder}/{name}": (entries[name]["ETag"], entries[name]["Size"]) for name in chosen})
 
     def size(self, name: str) -> int:
-        return self._request(name, "head_object")["ContentLength"]
+        return self._head(name)["ContentLength"]
 
     def names_in(self, folder: str) -> list[str]:
         entries = self._list(folder, "Contents", "CommonPrefixes", Delimiter="/")
@@ -120,7 +122,12 @@ class BucketStore(Store):
     def writing(self, name: str) -> Iterator[BinaryIO]:
         upload = _Upload(lambda operation, **arguments: self._request(name, operation, **arguments))
         yield cast(BinaryIO, upload)
-        upload.commit()
+        try:
+            upload.commit()
+        except FileNotFoundError:
+            # An earlier try may have got through, and only its answer been lost.
+            if not self.exists(name) or self.size(name) != upload.size:
+                raise self._unavailable(name, "NoSuchUpload", "its upload was aborted") from None
 
     def create(self, name: str, data: bytes) -> None:
         try:
@@ -184,6 +191,14 @@ class BucketStore(Store):
 
         return self._do(folder, entries)
 
+    def _head(self, name: str) -> dict[str, Any]:
+        try:
+            return self._request(name, "head_object")
+        except FileNotFoundError:
+            # Only the answer to GET tells the bucket's 404 from a gateway's, and deletions depend on this.
+            self.read_range(name, 0, 1)
+            return self._request(name, "head_object")
+
     def _get(self, name: str, **arguments: str) -> bytes:
         place = {"Bucket": self._bucket, "Key": self._key(name)}
         return self._do(name, lambda: self._client.get_object(**place, **arguments)["Body"].read())
@@ -206,7 +221,8 @@ class BucketStore(Store):
         except ClientError as error:
             code, status = error.response["Error"].get("Code"), error.response["ResponseMetadata"]["HTTPStatusCode"]
             # The answer to HEAD has no body, and so no code. Any other bare 404 is a gateway's, not the bucket's.
-            if code == "NoSuchKey" or (status, error.operation_name) == (404, "HeadObject"):
+            gone = ((404, "HeadObject"), ("NoSuchUpload", "CompleteMultipartUpload"))
+            if code == "NoSuchKey" or (status, error.operation_name) in gone or (code, error.operation_name) in gone:
                 raise FileNotFoundError(self.uri(name)) from None
             if (status, error.operation_name) == (412, "PutObject"):
                 raise FileExistsError(self.uri(name)) from None
