@@ -48,6 +48,9 @@ class FakeApi:
     def remove(self, name):
         self.store(self.pods.pop(name), deleted=True)
 
+    async def create(self, path, body):
+        return await self.call("POST", path, body)
+
     async def call(self, method, path, body=None, **_):
         if method == "GET":
             return copy.deepcopy(self._get(path))

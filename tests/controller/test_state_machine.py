@@ -24,7 +24,7 @@ REPLICAS, PODS = st.integers(0, 1), st.integers(0, 7)
 class Replica:
     def __init__(self, api):
         self.api, self.cache, self.agents = api, Cache(), FakeAgents()
-        cluster = Cluster(api, Claims(api), Platform(), "image", timedelta(minutes=5))
+        cluster = Cluster(api, Claims(api), Platform(), "image", timedelta(minutes=5), is_awaited=lambda *_: False)
         self.backend = ClusterBackend(cluster, self.cache, self.agents, "team", "job")
         # Its list of jobs has come, and its list of pods has not.
         self.cache.offer_job(api.store(api.job))

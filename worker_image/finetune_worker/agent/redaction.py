@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from os.path import commonprefix
 
 # The agent cannot tell which variables came from a Secret, so all are hidden but these, paths and short values.
 _PUBLIC = re.compile(r"FINETUNE_.*|KUBERNETES_.*|HOSTNAME|AWS_ENDPOINT_URL|AWS_(DEFAULT_)?REGION|HF_ENDPOINT")
@@ -27,8 +26,7 @@ class Redactor:
             text = text.replace(value, f"${name}")
             # Messages are cut to length before they get here.
             start = value[: _SHORTEST_OTHER if _SECRET.search(name) else _SHORTEST_START]
-            while len(start) < len(value) and start not in f"${name}" and (at := text.find(start)) >= 0:
-                text = f"{text[:at]}${name}{text[at + len(commonprefix([text[at:], value])) :]}"
+            text = f"${name}".join(re.split(rf"{re.escape(start)}\S*", text)) if start != value else text
         return _USER_IN_URL.sub("", text)
 
 
