@@ -6,7 +6,7 @@ from collections.abc import Mapping
 # The agent cannot tell which variables came from a Secret, so all are hidden but these, paths and short values.
 _PUBLIC = re.compile(r"FINETUNE_.*|KUBERNETES_.*|HOSTNAME|AWS_ENDPOINT_URL|AWS_(DEFAULT_)?REGION|HF_ENDPOINT")
 _SECRET = re.compile(r"TOKEN|SECRET|KEY|PASS|CREDENTIAL", re.IGNORECASE)
-_SHORTEST_SECRET, _SHORTEST_OTHER = 4, 12
+_SHORTEST_SECRET, _SHORTEST_OTHER, _SHORTEST_START = 4, 12, 48
 _USER_IN_URL = re.compile(r"(?<=://)[^/@\s]+@")
 
 
@@ -24,6 +24,9 @@ class Redactor:
     def __call__(self, text: str) -> str:
         for value, name in self._hidden:
             text = text.replace(value, f"${name}")
+            # Messages are cut to length before they get here.
+            start = value[: _SHORTEST_OTHER if _SECRET.search(name) else _SHORTEST_START]
+            text = f"${name}".join(re.split(rf"{re.escape(start)}\S*", text)) if start != value else text
         return _USER_IN_URL.sub("", text)
 
 
