@@ -53,7 +53,7 @@ def _sample(tokenizer, messages):
 
 def _with_adapter(model, spec):
     experts = [name for name, weight in model.named_parameters() if "experts" in name and weight.ndim == 3]
-    layers = [name for name, layer in model.named_modules() if type(layer).__name__ in ("Linear", "Conv1D")]
+    layers = [name for name, layer in model.named_modules() if type(layer).__name__ in ("Linear", "Conv1D", "Linear4bit")]
     layers = [name for name in layers if layer_is_targeted(name, spec.lora.targets)]
     experts = [name for name in experts if layer_is_targeted(name, spec.lora.targets)]
     config = LoraConfig(

@@ -143,7 +143,7 @@ def edit_config(folder, **options):
 )
 def test_what_would_not_be_the_same_model_is_refused(tiny_model, tmp_path, options, message):
     edit_config(save_adapter(tmp_path, tiny_model()), **options)
-    with pytest.raises(InvalidModel, match=f"model.adapter .* {message}|model.adapter .*{message}"):
+    with pytest.raises(InvalidModel, match=f"model.adapter .*{message}"):
         blueprint(tiny_model(), tmp_path)
 
 

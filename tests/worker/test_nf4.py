@@ -8,6 +8,10 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from finetune_worker.boxes import Box
+from finetune_worker.model.blueprint import allocate
+from finetune_worker.model.libraries import bitsandbytes
+from finetune_worker.model.nf4 import Nf4Linear
 from tests.support.cases import first_of_kind, in_matrix
 from tests.support.engines import build, on_ranks
 from tests.support.models import save_adapter
@@ -19,20 +23,20 @@ NF4 = {"quantization": "nf4"}
 SETTINGS = {"data": {"shuffle": False}, "training": {"maxSteps": 4, "learningRate": 0.005}}
 LORA = {"rank": 2, "targets": ["q_proj", "down_proj"]}
 GPT2 = {"family": "gpt2", "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "head_dim": None}
-# No projection is a whole number of blocks, and some have fewer blocks than there are ranks.
-RAGGED = {"hidden_size": 12, "intermediate_size": 22, "head_dim": 4, "attention_bias": True}
+# On some CPUs bitsandbytes' own layer is wrong unless each row is a whole number of blocks.
+WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
 
 
 @pytest.mark.parametrize(
     ("config", "lora", "ranks"),
     [
-        first_of_kind({}, LORA, 2, id="llama"),
+        first_of_kind({}, LORA, 1, id="llama"),
         in_matrix(GPT2, {"rank": 2}, 3, id="conv1d"),
-        in_matrix(RAGGED, {"rank": 2, "alsoTrain": ["embed_tokens"]}, 3, id="ragged"),
+        in_matrix({"attention_bias": True}, {"rank": 2, "alsoTrain": ["embed_tokens"]}, 3, id="biases"),
     ],
 )
 def test_it_trains_as_in_transformers_and_resumes_under_the_other_engine(make_trial, tiny_model, config, lora, ranks):
-    base = tiny_model(**config)
+    base = tiny_model(**WIDE | config)
     trial = make_trial(base, model=NF4, lora=lora, output={"merge": True}, **SETTINGS)
     trial.run_until(2, ranks, strategy={"type": "fsdp"})
     assert trial.finish(strategy={"type": "ddp"}).report.resumption.step == 2
@@ -47,10 +51,30 @@ def test_it_trains_as_in_transformers_and_resumes_under_the_other_engine(make_tr
 @pytest.mark.matrix
 @pytest.mark.parametrize(("first", "second"), [("ddp", "fsdp"), ("fsdp", "ddp")])
 def test_an_adapter_goes_on_in_half_precision(make_trial, tiny_model, tmp_path, first, second):
-    trial = make_trial(model=NF4 | {"adapter": {"path": str(save_adapter(tmp_path, tiny_model()))}}, **SETTINGS)
+    base = tiny_model(**WIDE)
+    trial = make_trial(base, model=NF4 | {"adapter": {"path": str(save_adapter(tmp_path, base))}}, **SETTINGS)
     trial.run_until(2, 2, strategy={"type": first, "precision": "bf16", "activationCheckpointing": "full"})
     trial.finish(2, strategy={"type": second, "precision": "fp16", "offload": "all" if second == "fsdp" else "none"})
     assert_parity(trial.curve, plain_curve(trial.spec()), loss=0.01, norm=0.05)
+
+
+@pytest.mark.parametrize("cut", [0, 1, 4])
+def test_a_matrix_of_any_shape_is_quantized_alike_in_any_shards(cut):
+    torch.manual_seed(0)
+    plain = torch.nn.Linear(13, 22).requires_grad_(False)
+    layer = Nf4Linear(plain)
+    allocate(layer, torch.device("cpu"))
+
+    def read(box):
+        mine, theirs = box.overlap((0, 0), plain.weight.shape)
+        box.view[mine].copy_(plain.weight[theirs])
+
+    for start, rows in ((0, layer.blocks[:cut]), (cut, layer.blocks[cut:])):
+        layer.fill(Box("blocks", (start, 0), rows), "weight", read)
+    levels = bitsandbytes().get_4bit_type("nf4", "cpu")
+    choices = [(block, levels * block.abs().max()) for block in plain.weight.flatten().split(64)]
+    nearest = torch.cat([values[(block[:, None] - values).abs().argmin(1)] for block, values in choices])
+    torch.testing.assert_close(layer.weight, nearest.view(22, 13))
 
 
 def bytes_of_projections(spec, group):

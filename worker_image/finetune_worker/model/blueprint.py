@@ -15,7 +15,7 @@ from finetune_worker.boxes import Box, Shape
 from finetune_worker.errors import InvalidModel
 from finetune_worker.model import libraries, lora, merge, nf4
 from finetune_worker.model.files import ModelFiles
-from finetune_worker.model.names import tensor_name
+from finetune_worker.model.names import adapter_keys, tensor_name
 from finetune_worker.model.saved_adapter import SavedAdapter
 from finetune_worker.model.settings import load_config, running_code
 from finetune_worker.model.weights import PretrainedWeights
@@ -58,6 +58,7 @@ class Blueprint:
         self.trainable: dict[str, Shape] = {
             tensor_name(name): tuple(weight.shape) for name, weight in model.named_parameters() if weight.requires_grad
         }
+        self.adapter_keys = adapter_keys(model, [name for name in self.trainable if ".lora_" in name]) if self.lora else {}
 
     def fill(self, box: Box) -> None:
         """Writes the initial values of a part of any tensor, trainable or frozen."""

@@ -22,7 +22,7 @@ _FUSED, _FUSED_PARTS = "gate_up_proj", {"gate_proj", "up_proj"}
 
 
 def lora_config(lora: Lora, model: Any) -> LoraConfig:
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D)}
+    layers = {name: module for name, module in model.named_modules() if is_plain_linear(module)}
     whole = whole_layers.choose(lora.also_train, model)
     projections = [name for name in layers if is_projection(name) and not _is_barred(name, model)]
     stacks = [

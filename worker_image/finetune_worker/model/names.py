@@ -1,7 +1,11 @@
 """The names that tensors have in checkpoints, whatever wraps them in memory."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
+
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 # What PEFT's file has in front of each.
 PEFT_PREFIX = "base_model.model."
@@ -20,3 +24,17 @@ def aliases(model: Any) -> list[list[str]]:
     for name, tensor in model.state_dict(keep_vars=True).items():
         names[id(tensor)].append(name)
     return list(names.values())
+
+
+def adapter_keys(model: Any, names: Iterable[str]) -> dict[str, str]:
+    """Each name's key in PEFT's file. PEFT renames keys as if they were the base's, which garbles a few as they are."""
+    forward = [each for each in get_model_conversion_mapping(model, add_legacy=False) if type(each) is WeightRenaming]
+    backward = [each.reverse_transform() for each in reversed(forward)]
+
+    def renamed(name: str, renamings: list[Any]) -> str:
+        return rename_source_key(name, renamings, [])[0]
+
+    def key_of(name: str) -> str:
+        return next((key for key in (name, renamed(name, backward)) if renamed(key, forward) == name), name)
+
+    return {name: f"{PEFT_PREFIX}{key_of(name)}" for name in names}

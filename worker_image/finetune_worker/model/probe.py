@@ -2,15 +2,18 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
+from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from finetune_worker import seeds
 from finetune_worker.data.batches import MicroBatch
 from finetune_worker.data.rows import TokenSequence
+from finetune_worker.errors import InvalidModel
 from finetune_worker.model import attention
 from finetune_worker.model.scorer import Scorer
 from finetune_worker.seam import Setup
@@ -36,10 +39,12 @@ def choose_path(scorer: Scorer, setup: Setup, run: Run | None = None) -> None:
         return MicroBatch.pack(sequences, setup.group.device)
 
     scorer.eval()
+    attention.shortcomings.clear()
     alters_logits = _agreed(setup, _alters_logits(scorer, run, pack(second)))
-    obstacle = _known_obstacle(scorer.model, setup.longest_sequence)
+    alone, convolves = _watching_convolutions(scorer.model, lambda: run(pack(second)))
+    _require_causal(setup, alone, run(pack(_with_another_end(second, vocabulary))))
+    obstacle = _known_obstacle(scorer.model, convolves, setup.longest_sequence)
     if not obstacle:
-        alone = run(pack(second))
         scorer.set_packing(True)
         packed, repacked = (run(pack(neighbour, second))[-len(alone) :] for neighbour in (first, other))
         obstacle = _agreed(setup, _measured_obstacle(alone, packed, repacked, setup.dtype))
@@ -63,8 +68,41 @@ def _random_sequence(index: int, vocabulary: int, setup: Setup) -> TokenSequence
     return TokenSequence.of(ids.tolist(), [True] * length)
 
 
+def _with_another_end(sequence: TokenSequence, vocabulary: int) -> TokenSequence:
+    ids = sequence.ids.copy()
+    ids[len(ids) // 2 :] = (ids[len(ids) // 2 :] + vocabulary // 2) % vocabulary
+    return TokenSequence(ids, sequence.supervised)
+
+
+def _require_causal(setup: Setup, scores: Tensor, with_another_end: Tensor) -> None:
+    """A model that sees its targets has a falling loss, and learns nothing that it could generate."""
+    changes = (scores - with_another_end)[: (len(scores) + 1) // 2 - 1].abs()
+    problem = None
+    if len(changes) and changes.mean() > _TOLERANCES[setup.dtype][0]:
+        problem = (
+            f"In {setup.blueprint.files.source} a token sees those after it, so it cannot learn to predict them. "
+            "Only causal language models train."
+        )
+    if problem := _agreed(setup, problem):
+        raise InvalidModel(problem)
+
+
+def _watching_convolutions(model: Any, run: Callable[[], Tensor]) -> tuple[Tensor, bool]:
+    """Also says whether text passes through one. Those of an audio tower do not count."""
+    called: list[bool] = []
+    with ExitStack() as hooks:
+        # Their owners, which often use the weight without calling the convolution.
+        for module in model.modules():
+            if any(isinstance(child, torch.nn.Conv1d) for child in module.children()):
+                hooks.enter_context(module.register_forward_hook(lambda *_: called.append(True)))
+        return run(), bool(called)
+
+
 def _alters_logits(scorer: Scorer, run: Run, batch: MicroBatch) -> str | None:
     """Puts large logits where the output layer's would be, and sees whether they come out unchanged."""
+    # Chunks would call its modules a different number of times on each rank, and draw its dropout twice.
+    if isinstance(scorer.model.get_output_embeddings(), LoraLayer):
+        return "the output layer has an adapter"
     planted: list[Tensor] = []
     returned: list[Tensor] = []
 
@@ -81,11 +119,11 @@ def _alters_logits(scorer: Scorer, run: Run, batch: MicroBatch) -> str | None:
     return None if unchanged else "the model scales or caps them after its output layer"
 
 
-def _known_obstacle(model: Any, longest_sequence: int) -> str | None:
+def _known_obstacle(model: Any, convolves: bool, longest_sequence: int) -> str | None:
     """What a short probe cannot see."""
     config = model.config.get_text_config()
     # Recurrent layers have a short convolution in front, or else no attention interface.
-    if any(isinstance(module, torch.nn.Conv1d) for module in model.modules()):
+    if convolves:
         return "the model has recurrent or convolutional layers"
     if not model.is_backend_compatible():
         return "the model's attention cannot be replaced"
@@ -93,6 +131,8 @@ def _known_obstacle(model: Any, longest_sequence: int) -> str | None:
         window = getattr(config, name, None)
         if isinstance(window, int) and 0 < window < longest_sequence:
             return f"the data has sequences longer than the model's {name} of {window}"
+    if hasattr(config, "index_block_size") and set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
+        return "the model's attention picks blocks of tokens by their place in the batch"
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
         return "the model's rotary embedding depends on the sequence's length"
     if getattr(config, "attn_temperature_tuning", False):

@@ -46,10 +46,12 @@ class SavedAdapter:
         assert base.adapter
         self._files, self._base = base.adapter, base
         self.config = self._read_config()
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        was_tied = head.weight is embedding.weight
+        was_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
         self._inject(model)
-        self.unties = was_tied and model.get_output_embeddings().weight is not model.get_input_embeddings().weight
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        is_copied = any(isinstance(layer, ModulesToSaveWrapper) for layer in ends)
+        # PEFT trains a copy of each layer that it saves, and ties the copies only if it is told to.
+        self.unties = was_tied and is_copied and not getattr(self._wrapped.active_peft_config, "modules_to_tie", None)
         self.whole_layers = [name for name, layer in model.named_modules() if isinstance(layer, ModulesToSaveWrapper)]
         self.tensors = self._load(model, pretrained)
         self._compare_templates()

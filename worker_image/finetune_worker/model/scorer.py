@@ -21,6 +21,7 @@ class Scorer(torch.nn.Module):
         self._own_attention = model.config._attn_implementation
         self._vocabulary = model.config.get_text_config().vocab_size
         self._batch: MicroBatch | None = None
+        self._has_selected = False
         self._read = head.pick
         self._stretching = [module for module in model.modules() if "dynamic" in str(getattr(module, "rope_type", ""))]
         output_layer = model.get_output_embeddings()
@@ -40,15 +41,18 @@ class Scorer(torch.nn.Module):
     def logits(self, batch: MicroBatch) -> Tensor:
         """The model's output at the supervised places only."""
         packing = {"position_ids": batch.positions[None], "sequence_lengths": batch.lengths} if self.packs else {}
-        self._batch = batch
+        self._batch, self._has_selected = batch, False
         for rotary in self._stretching:
             _relax(rotary)
         with torch.autocast(batch.ids.device.type, self._autocast, enabled=self._autocast is not None):
-            return self.model(input_ids=batch.ids[None], use_cache=False, **packing).logits[0]
+            logits = self.model(input_ids=batch.ids[None], use_cache=False, **packing).logits[0]
+        return logits if self._has_selected else logits[batch.predictors]
 
     def _output_layer(self, hidden: Tensor) -> Tensor:
         assert self._batch is not None
-        hidden = hidden[:, self._batch.predictors]
+        if hidden.shape[:-1] != (1, len(self._batch.ids)):
+            return self._project(hidden)
+        hidden, self._has_selected = hidden[:, self._batch.predictors], True
         if not self.chunks_head:
             return self._project(hidden)
         scores = head.in_chunks(self._score, hidden[0], self._batch.targets, self._vocabulary)

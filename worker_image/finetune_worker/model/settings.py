@@ -55,6 +55,11 @@ def load_config(files: ModelFiles) -> Any:
         raise _needs_trust(files, "architecture")
     if not (is_known or has_code) or config.is_encoder_decoder:
         raise InvalidModel(f"{files.source} is a {config.model_type} model, and only causal language models train.")
+    if config.model_type == "reformer":
+        raise InvalidModel(
+            f"{files.source} is a reformer model, which trains only on sequences padded to a multiple of its chunk "
+            "length. Use a model of another family."
+        )
     if getattr(config, "quantization_config", None):
         raise InvalidModel(f"{files.source} has quantized weights, which cannot train. Use the unquantized model.")
     return config
