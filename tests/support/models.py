@@ -8,10 +8,10 @@ from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from finetune_worker.model.libraries import bitsandbytes
+from finetune_worker.model.libraries import forbid_hub_kernels
 
-# Before the tests' own calls of PEFT import it, which would ask the Hub for a kernel.
-bitsandbytes()
+# The tests' own calls of transformers and PEFT would ask the Hub for them.
+forbid_hub_kernels()
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"

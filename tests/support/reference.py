@@ -53,13 +53,19 @@ def _sample(tokenizer, messages):
 
 def _with_adapter(model, spec):
     experts = [name for name, weight in model.named_parameters() if "experts" in name and weight.ndim == 3]
-    layers = [name for name, layer in model.named_modules() if type(layer).__name__ in ("Linear", "Conv1D", "Linear4bit")]
+    layers = [
+        name for name, layer in model.named_modules() if type(layer).__name__ in ("Linear", "Conv1D", "Linear4bit")
+    ]
     layers = [name for name in layers if layer_is_targeted(name, spec.lora.targets)]
     experts = [name for name in experts if layer_is_targeted(name, spec.lora.targets)]
     config = LoraConfig(
-        r=spec.lora.rank, lora_alpha=spec.lora.alpha, target_modules=layers, target_parameters=experts or None,
+        r=spec.lora.rank,
+        lora_alpha=spec.lora.alpha,
+        target_modules=layers,
+        target_parameters=experts or None,
         modules_to_save=list(spec.lora.also_train) or None,
-        ensure_weight_tying=model.config.tie_word_embeddings and bool({"embed_tokens", "lm_head"} & {*spec.lora.also_train}),
+        ensure_weight_tying=model.config.tie_word_embeddings
+        and bool({"embed_tokens", "lm_head"} & {*spec.lora.also_train}),
     )
     model = get_peft_model(model, config)
     for name, weight in model.named_parameters():

@@ -81,7 +81,9 @@ def test_layers_train_whole_beside_the_adapter(make_trial, tiny_model, config, l
         in_matrix(UNTIED, ADAPTED_ENDS, FSDP, 2, id="adapted-ends-fsdp"),
         in_matrix(UNTIED, ADAPTED_ENDS, ZERO_3, 2, id="adapted-ends-zero-3"),
         in_matrix(UNTIED, ADAPTED_ENDS, MEGATRON_FSDP, 2, id="adapted-ends-megatron-fsdp"),
-        in_matrix({"family": "qwen3_moe", **EXPERTS}, {"target_modules": "all-linear"}, DDP, 1, id="experts-and-router"),
+        in_matrix(
+            {"family": "qwen3_moe", **EXPERTS}, {"target_modules": "all-linear"}, DDP, 1, id="experts-and-router"
+        ),
         in_matrix(
             {"family": "qwen3_moe", **EXPERTS}, {"target_modules": ["gate_proj", "up_proj"]}, EXPERT, 2, id="experts"
         ),
@@ -90,7 +92,9 @@ def test_layers_train_whole_beside_the_adapter(make_trial, tiny_model, config, l
 def test_an_adapter_goes_on_training(make_trial, tiny_model, tmp_path, config, lora, strategy, ranks):
     base = tiny_model(**config)
     adapter = {"path": str(save_adapter(tmp_path, base, **lora))}
-    assert_trains_and_exports_as_peft(make_trial(base, model={"adapter": adapter}, strategy=strategy, **SETTINGS), ranks)
+    assert_trains_and_exports_as_peft(
+        make_trial(base, model={"adapter": adapter}, strategy=strategy, **SETTINGS), ranks
+    )
 
 
 @pytest.mark.matrix

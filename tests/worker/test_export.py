@@ -1,7 +1,9 @@
 """What is exported can be served by plain transformers."""
 
+from pathlib import Path
+
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from finetune_worker.model.blueprint import Blueprint
 from finetune_worker.model.export import export
@@ -36,8 +38,13 @@ def trained(make_trial, tiny_model, tmp_path_factory):
 
 @pytest.mark.parametrize("folder", ["model", "merged"])
 def test_it_answers_and_stops_with_the_jobs_template_and_the_bases_context(trained, folder):
-    tokenizer, base = (AutoTokenizer.from_pretrained(path) for path in (trained.folder / folder, trained.spec().model.path))
+    tokenizer, base = (
+        AutoTokenizer.from_pretrained(path) for path in (trained.folder / folder, trained.spec().model.path)
+    )
     model = AutoModelForCausalLM.from_pretrained(trained.folder / folder)
+    if folder == "model":
+        # For an adapter, transformers reads the base's.
+        model.generation_config = GenerationConfig.from_pretrained(trained.folder / folder)
     prompt = tokenizer.apply_chat_template(CHAT[:1], add_generation_prompt=True, return_tensors="pt")
     assert tokenizer.decode(model.generate(**prompt, max_new_tokens=30)[0]) == "u:ping<|start|>a:pong<|start|>"
     assert (model.config.max_position_embeddings, tokenizer.model_max_length) == (256, base.model_max_length)
@@ -46,7 +53,7 @@ def test_it_answers_and_stops_with_the_jobs_template_and_the_bases_context(train
 @pytest.mark.parametrize(("merge", "config"), [(False, "adapter_config.json"), (True, "config.json")])
 def test_the_configuration_comes_last_and_the_card_is_the_callers(trained, tmp_path, merge, config):
     spec, run, seen = trained.spec(), FolderStore(trained.folder), []
-    blueprint = Blueprint(spec, ModelFiles(tmp_path / spec.model.path, "base"))
+    blueprint = Blueprint(spec, ModelFiles(Path(spec.model.path), "base"))
     checkpoint = CheckpointReader(run, list_checkpoints(run)[0])
 
     def look():

@@ -1,5 +1,6 @@
 """Every kind of causal model scores a packed step as it scores each sample alone, or is refused by cause."""
 
+import copy
 import io
 import json
 import logging
@@ -20,7 +21,7 @@ from tests.support.reference import assert_parity, logits, plain_run
 
 pytestmark = pytest.mark.gpu
 
-# Longer than every window below, and than the original length of every rotary embedding.
+# Longer than WINDOW, and than DYNAMIC's original length.
 SAMPLES = [np.random.default_rng(length).integers(2, 256, length).tolist() for length in (40, 29, 9)]
 PROMPT = 3
 
@@ -33,7 +34,10 @@ DEEPSEEK = {**LATENT, "num_key_value_heads": 4, "n_routed_experts": 4, "n_group"
 DEEPSEEK |= {"num_experts_per_tok": 2, "moe_intermediate_size": 16, "first_k_dense_replace": 1}
 DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8}
 DELTA_NET |= {"linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
-DYNAMIC = {"max_position_embeddings": 16, "rope_parameters": {"rope_type": "dynamic", "rope_theta": 50.0, "factor": 4.0}}
+DYNAMIC = {
+    "max_position_embeddings": 16,
+    "rope_parameters": {"rope_type": "dynamic", "rope_theta": 50.0, "factor": 4.0},
+}
 
 PACKED, RECURRENT, WINDOWED = None, "recurrent or convolutional", "longer than the model's"
 SCALED, OWN_ATTENTION = "scales or caps", "attention cannot be replaced"
@@ -54,7 +58,7 @@ FAMILIES = {
     "mixtral": (LOCAL_EXPERTS, PACKED),
     "qwen3_moe": (EXPERTS, PACKED),
     "deepseek_v3": (DEEPSEEK, PACKED),
-    "gpt_oss": (LOCAL_EXPERTS, "has sinks"),
+    "gpt_oss": ({**LOCAL_EXPERTS, "sliding_window": 256}, "has sinks"),
     "bloom": ({"head_dim": None}, OWN_ATTENTION),
     "falcon": ({**ALL_HEADS, "alibi": True}, OWN_ATTENTION),
     "rwkv": ({}, OWN_ATTENTION),
@@ -71,17 +75,23 @@ WRAPPERS = {
     "gemma3": {"text_config": TEXT | WINDOW, "vision_config": SIGLIP},
     "qwen3_5": {
         "text_config": TEXT | DELTA_NET,
-        "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32},
+        "vision_config": {
+            "depth": 1,
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_heads": 2,
+            "out_hidden_size": 32,
+        },
     },
 }
 
 
 @torch.no_grad()
 def own_loss(folder):
-    total = 0.0
+    total, loaded = 0.0, AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     for sample in SAMPLES:
-        # Anew, as a dynamic rotary embedding remembers earlier samples.
-        model, ids = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager"), torch.tensor(sample)
+        # A copy, as a dynamic rotary embedding remembers earlier samples.
+        model, ids = copy.deepcopy(loaded), torch.tensor(sample)
         scores = model(input_ids=ids[None], use_cache=False).logits[0, PROMPT - 1 : -1]
         total += torch.nn.functional.cross_entropy(scores, ids[PROMPT:], reduction="sum").item()
     return total / sum(len(sample) - PROMPT for sample in SAMPLES)
@@ -108,7 +118,9 @@ def folders(tiny_model):
     return {family: str(tiny_model(family, **config)) for family, (config, _) in FAMILIES.items()}
 
 
-@pytest.fixture(scope="module", params=[pytest.param(None, id="full"), pytest.param({}, id="lora", marks=pytest.mark.matrix)])
+@pytest.fixture(
+    scope="module", params=[pytest.param(None, id="full"), pytest.param({}, id="lora", marks=pytest.mark.matrix)]
+)
 def stepped(request, make_trial, folders):
     return on_ranks(make_trial(lora=request.param), 1, first_steps, folders)[0]
 

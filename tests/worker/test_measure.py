@@ -86,8 +86,8 @@ def three_steps(spec, group, sequences, measures):
     [
         first_of_kind(LLAMA, LORA, {"type": "ddp"}, 1, id="ddp"),
         first_of_kind(CAPPED, None, {"type": "fsdp"}, 2, id="fsdp-capped"),
-        first_of_kind(LLAMA, None, zero(3), 2, id="zero-3"),
-        first_of_kind(LLAMA, None, {"type": "megatron-fsdp"}, 2, id="megatron-fsdp"),
+        in_matrix(LLAMA, None, zero(3), 2, id="zero-3"),
+        in_matrix(LLAMA, None, {"type": "megatron-fsdp"}, 2, id="megatron-fsdp"),
         first_of_kind(LLAMA, None, megatron(tensor=2, pipeline=2), 4, id="megatron-tensor-pipeline"),
         in_matrix(TIED, None, {"type": "ddp"}, 3, id="ddp-3"),
         in_matrix(TIED, LORA, sharded("fsdp", "grad-op"), 2, id="fsdp-grad-op"),

@@ -1,6 +1,5 @@
 """model.quantization nf4 trains as transformers' own four-bit model does."""
 
-import subprocess
 import sys
 
 import pytest
@@ -91,24 +90,13 @@ def test_a_rank_holds_its_share_of_four_and_a_half_bits_a_weight(make_trial):
     assert quantized == plain * 4.5 / 32 / 2
 
 
-WARM_THEN_LORA = """
-import sys
-import finetune_worker.warm
-assert "peft" in sys.modules and "bitsandbytes" not in sys.modules, "by the warm process"
-
-from finetune_api.spec import Spec
-from finetune_worker.model.blueprint import Blueprint
-from finetune_worker.model.files import Inputs, locate
-for text in sys.argv[1:]:
-    spec = Spec.model_validate_json(text)
-    assert Blueprint(spec, locate(spec.model, Inputs("/", None))).updates
-    assert "bitsandbytes" not in sys.modules, "by PEFT"
-"""
+def imports_bitsandbytes(spec, group):
+    inherited = "bitsandbytes" in sys.modules
+    build(spec, group)
+    return inherited, "bitsandbytes" in sys.modules
 
 
-def test_bitsandbytes_is_imported_neither_before_the_fork_nor_for_plain_lora(make_trial, tiny_model, tmp_path):
-    adapter = {"path": str(save_adapter(tmp_path, tiny_model()))}
-    specs = make_trial(lora=LORA).spec(), make_trial(model={"adapter": adapter}).spec()
-    program = [sys.executable, "-c", WARM_THEN_LORA, *(spec.model_dump_json(exclude_none=True) for spec in specs)]
-    ended = subprocess.run(program, capture_output=True, text=True)
-    assert ended.returncode == 0, ended.stderr
+def test_bitsandbytes_is_imported_after_the_fork_and_only_for_nf4(make_trial, tiny_model, tmp_path):
+    trial = make_trial(model={"adapter": {"path": str(save_adapter(tmp_path, tiny_model()))}})
+    assert on_ranks(trial, 1, imports_bitsandbytes) == [(False, False)]
+    assert on_ranks(trial, 1, imports_bitsandbytes, model=NF4) == [(False, True)]

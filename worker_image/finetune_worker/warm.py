@@ -21,8 +21,6 @@ os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-# transformers would fetch some models' kernels from the Hub and run them, unpinned.
-os.environ.setdefault("USE_HUB_KERNELS", "NO")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 warnings.simplefilter("ignore", FutureWarning)

@@ -23,6 +23,7 @@ from finetune_worker.model.weights import PretrainedWeights
 
 class Blueprint:
     def __init__(self, spec: Spec, files: ModelFiles) -> None:
+        libraries.forbid_hub_kernels()
         self.files = files
         self.config = load_config(files)
         self._seed, self._quantizes = spec.training.seed, spec.model.quantization == "nf4"
@@ -58,7 +59,9 @@ class Blueprint:
         self.trainable: dict[str, Shape] = {
             tensor_name(name): tuple(weight.shape) for name, weight in model.named_parameters() if weight.requires_grad
         }
-        self.adapter_keys = adapter_keys(model, [name for name in self.trainable if ".lora_" in name]) if self.lora else {}
+        self.adapter_keys = (
+            adapter_keys(model, [name for name in self.trainable if ".lora_" in name]) if self.lora else {}
+        )
 
     def fill(self, box: Box) -> None:
         """Writes the initial values of a part of any tensor, trainable or frozen."""

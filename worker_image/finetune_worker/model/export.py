@@ -88,7 +88,8 @@ def _adapter_files(blueprint: Blueprint) -> dict[str, list[_Entry]]:
         (pieces[0].stored for pieces in blueprint.pretrained.pieces.values()), key=lambda s: math.prod(s.shape)
     )
     entries = [
-        _Entry(key, blueprint.trainable[name], largest.dtype, name, (0, 0)) for name, key in blueprint.adapter_keys.items()
+        _Entry(key, blueprint.trainable[name], largest.dtype, name, (0, 0))
+        for name, key in blueprint.adapter_keys.items()
     ]
     for key, name in blueprint.whole_tensors.items():
         shape, dtype = blueprint.pretrained.shapes[name], blueprint.pretrained.pieces[name][0].stored.dtype

@@ -1,11 +1,8 @@
-"""Keeps bitsandbytes out of a process that does not need it, and off the network in one that does.
-
-Importing it initialises CUDA, which the process that ranks are forked from must never do. On some CPUs it also fetches
-a kernel from the Hub and runs it.
-"""
+"""Keeps the libraries from importing what a process does not need, and from fetching code that no job asked for."""
 
 import functools
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -14,6 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 from peft.tuners.lora import model as peft_lora
+from transformers.utils import is_kernels_available
 
 from finetune_worker.errors import InvalidModel
 
@@ -29,20 +27,25 @@ def injecting() -> Iterator[None]:
         yield
 
 
+def forbid_hub_kernels() -> None:
+    """For the rest of the process. They are unpinned code, fetched at run time."""
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    # Importing bitsandbytes, or some models, would fetch one all the same.
+    modules: dict[str, Any] = sys.modules
+    modules["kernels"] = None
+    is_kernels_available.cache_clear()
+
+
 @functools.cache
 def bitsandbytes() -> Any:
-    """Its `functional` module."""
+    """Its `functional` module. Importing it initialises CUDA, which the process that ranks fork from must never do."""
+    forbid_hub_kernels()
+    # It would advise installing them.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    modules: dict[str, Any] = sys.modules
-    kernels, modules["kernels"] = modules.get("kernels"), None
     try:
         from bitsandbytes import functional
     except ModuleNotFoundError:
         raise InvalidModel(
             "model.quantization nf4 needs the package bitsandbytes, which the workers do not have. Install it there."
         ) from None
-    finally:
-        del modules["kernels"]
-        if kernels:
-            modules["kernels"] = kernels
     return functional

@@ -93,5 +93,6 @@ def declared_stop_ids(files: ModelFiles, tokenizer: Any) -> list[int]:
 
 
 def context_length(config: Any) -> int | None:
-    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    length = next(filter(None, (getattr(config.get_text_config(), name, None) for name in names)), None)
     return length if length and length > 0 else None
