@@ -19,7 +19,7 @@ from tests.support.engines import build, on_ranks
 from tests.support.models import EXPERTS, VOCABULARY, byte_tokenizer
 from tests.support.reference import assert_parity, logits, plain_run
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.preload("finetune_worker.strategies.deepspeed")]
 
 # Longer than WINDOW, and than DYNAMIC's original length.
 SAMPLES = [np.random.default_rng(length).integers(2, 256, length).tolist() for length in (40, 29, 9)]
@@ -164,3 +164,15 @@ def test_an_output_layer_stored_with_values_of_its_own_is_not_tied(make_trial, t
     trial.finish()
     assert_parity(trial.curve, plain_run(trial.spec())[0])
     assert not json.loads((trial.folder / "model/config.json").read_text())["tie_word_embeddings"]
+
+
+@pytest.mark.matrix
+def test_layers_that_share_weights_train_under_fsdp_and_are_refused_by_zero_3(make_trial, tiny_model):
+    base = tiny_model(
+        "zamba2", num_hidden_layers=4, layers_block_type=["mamba", "hybrid"] * 2, head_dim=None, chunk_size=8
+    )
+    trial = make_trial(base, data={"shuffle": False}, training={"maxSteps": 2, "batchSize": 2})
+    outcome = trial.attempt(strategy={"type": "deepspeed", "deepspeed": {"stage": 3}}).outcome
+    assert (outcome.reason, "several layers share" in outcome.message) == ("InvalidStrategy", True), outcome
+    trial.finish(2, strategy={"type": "fsdp"})
+    assert_parity(trial.curve, plain_run(trial.spec())[0])

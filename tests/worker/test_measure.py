@@ -21,6 +21,8 @@ LLAMA = ("llama", {"attention_dropout": 0.3, "tie_word_embeddings": False})
 TIED = ("llama", {"attention_dropout": 0.3})
 MOE = ("qwen3_moe", {**EXPERTS, "tie_word_embeddings": False})
 CAPPED = ("gemma2", {"final_logit_softcapping": 0.5, "tie_word_embeddings": False})
+# It changes its own weights when it evaluates.
+RESCALING = ("rwkv", {"rescale_every": 1, "tie_word_embeddings": False})
 LORA = {"rank": 2, "dropout": 0.2}
 
 
@@ -89,7 +91,7 @@ def three_steps(spec, group, sequences, measures):
         in_matrix(LLAMA, None, zero(3), 2, id="zero-3"),
         in_matrix(LLAMA, None, {"type": "megatron-fsdp"}, 2, id="megatron-fsdp"),
         first_of_kind(LLAMA, None, megatron(tensor=2, pipeline=2), 4, id="megatron-tensor-pipeline"),
-        in_matrix(TIED, None, {"type": "ddp"}, 3, id="ddp-3"),
+        in_matrix(RESCALING, None, {"type": "ddp"}, 3, id="ddp-rescaling"),
         in_matrix(TIED, LORA, sharded("fsdp", "grad-op"), 2, id="fsdp-grad-op"),
         in_matrix(TIED, None, zero(1), 2, id="zero-1"),
         in_matrix(CAPPED, LORA, zero(2), 2, id="zero-2"),

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -26,6 +27,9 @@ class Blueprint:
         libraries.forbid_hub_kernels()
         self.files = files
         self.config = load_config(files)
+        if self.config.model_type == "rwkv":
+            # It would divide some weights in place whenever it evaluates.
+            self.config.rescale_every = 0
         self._seed, self._quantizes = spec.training.seed, spec.model.quantization == "nf4"
         self._quantized: dict[str, nf4.Nf4Linear] = {}
         model = self._empty_model()
@@ -138,3 +142,8 @@ def layers_of(model: Any) -> list[Any]:
     """The transformer blocks, which are the units that sharded engines gather one at a time."""
     stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
     return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()), default=[]))
+
+
+def shared_between(layers: list[Any]) -> set[torch.nn.Parameter]:
+    users = Counter(weight for layer in layers for weight in layer.parameters())
+    return {weight for weight, count in users.items() if count > 1}

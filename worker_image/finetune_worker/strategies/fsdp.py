@@ -13,7 +13,7 @@ from finetune_api import how
 from finetune_worker import heartbeat
 from finetune_worker.boxes import Box
 from finetune_worker.data.batches import MicroBatch
-from finetune_worker.model.blueprint import layers_of
+from finetune_worker.model.blueprint import layers_of, shared_between
 from finetune_worker.model.measuring import measure_each
 from finetune_worker.model.names import tensor_name
 from finetune_worker.model.probe import choose_path
@@ -28,7 +28,10 @@ class Fsdp(Strategy):
         blueprint = setup.blueprint
         mesh = _mesh(setup)
         self._model = blueprint.skeleton(setup.dtype, setup.checkpoints_activations)
-        self._units = [*layers_of(self._model), self._model]
+        layers = layers_of(self._model)
+        # Each unit would make its own shards of a shared weight, so layers that have one are left to the root.
+        shared = shared_between(layers)
+        self._units = [*(layer for layer in layers if shared.isdisjoint(layer.parameters())), self._model]
         self._shard(mesh)
         for name, weight in self._model.named_parameters():
             blueprint.fill(_local_box(name, weight))

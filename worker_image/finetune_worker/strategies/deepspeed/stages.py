@@ -10,7 +10,8 @@ from torch import Tensor
 
 from finetune_worker import heartbeat
 from finetune_worker.boxes import Box, flat_range
-from finetune_worker.model.blueprint import allocate, layers_of
+from finetune_worker.errors import InvalidStrategy
+from finetune_worker.model.blueprint import allocate, layers_of, shared_between
 from finetune_worker.model.names import tensor_name
 from finetune_worker.seam import Setup
 from finetune_worker.strategies.deepspeed import saved_weights
@@ -72,6 +73,12 @@ class Replicated(Stage):
 
 class Partitioned(Stage):
     def materialise(self, model: Any, setup: Setup, config: dict[str, Any]) -> None:
+        # It would collect such a weight's gradient after the first of those layers, and miss the rest.
+        if any(weight.requires_grad for weight in shared_between(layers_of(model))):
+            raise InvalidStrategy(
+                "strategy.deepspeed.stage 3 cannot train weights that several layers share, as they do in this model. "
+                "Use stage 2, or another engine, such as fsdp."
+            )
         # zero.Init's own conversion wants the whole model in memory, and broadcasts it.
         init = deepspeed.zero.Init(module=torch.nn.Module(), config_dict_or_path=config, dtype=setup.dtype)
         for name, weight in model.named_parameters():
