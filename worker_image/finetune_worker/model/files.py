@@ -74,7 +74,7 @@ def locate(model: Model, inputs: Inputs, pins: Pins | None = None, weights: bool
     """Without `weights`, only the configuration and the tokenizer are fetched or required."""
     pins = pins or Pins()
     # The small one first, so that a typo in it does not wait for the model's download.
-    adapter = model.adapter and _locate_adapter(model.adapter, inputs, pins.adapter, weights)
+    adapter = _locate_adapter(model.adapter, inputs, pins.adapter, weights) if model.adapter else None
     patterns, kinds = (*_SETTINGS, *(_CODE if model.trust_remote_code else ())), _WEIGHTS if weights else ()
     if model.name:
         field = f"model.name {model.name}"
@@ -108,7 +108,7 @@ def _locate_adapter(adapter: Adapter, inputs: Inputs, pin: str | None, weights: 
     if ADAPTER_CONFIG not in _names_in(files, field):
         raise InvalidModel(f"{field} has no {ADAPTER_CONFIG}. It needs an adapter as PEFT saves it, not a whole model.")
     if weights and not files._first_kind(kinds):
-        raise InvalidModel(f"{field} has no weights ({kinds[0]}). It needs an adapter as PEFT saves it.")
+        raise InvalidModel(f"{field} has no weights ({_ADAPTER_WEIGHTS[0]}). It needs an adapter as PEFT saves it.")
     return files
 
 
