@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -15,7 +16,7 @@ from finetune_worker.boxes import Box, Shape
 from finetune_worker.errors import InvalidModel
 from finetune_worker.model import libraries, lora, merge, nf4
 from finetune_worker.model.files import ModelFiles
-from finetune_worker.model.names import tensor_name
+from finetune_worker.model.names import adapter_keys, tensor_name
 from finetune_worker.model.saved_adapter import SavedAdapter
 from finetune_worker.model.settings import load_config, running_code
 from finetune_worker.model.weights import PretrainedWeights
@@ -23,8 +24,12 @@ from finetune_worker.model.weights import PretrainedWeights
 
 class Blueprint:
     def __init__(self, spec: Spec, files: ModelFiles) -> None:
+        libraries.forbid_hub_kernels()
         self.files = files
         self.config = load_config(files)
+        if self.config.model_type == "rwkv":
+            # It would divide some weights in place whenever it evaluates.
+            self.config.rescale_every = 0
         self._seed, self._quantizes = spec.training.seed, spec.model.quantization == "nf4"
         self._quantized: dict[str, nf4.Nf4Linear] = {}
         model = self._empty_model()
@@ -58,6 +63,9 @@ class Blueprint:
         self.trainable: dict[str, Shape] = {
             tensor_name(name): tuple(weight.shape) for name, weight in model.named_parameters() if weight.requires_grad
         }
+        self.adapter_keys = (
+            adapter_keys(model, [name for name in self.trainable if ".lora_" in name]) if self.lora else {}
+        )
 
     def fill(self, box: Box) -> None:
         """Writes the initial values of a part of any tensor, trainable or frozen."""
@@ -134,3 +142,8 @@ def layers_of(model: Any) -> list[Any]:
     """The transformer blocks, which are the units that sharded engines gather one at a time."""
     stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
     return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()), default=[]))
+
+
+def shared_between(layers: list[Any]) -> set[torch.nn.Parameter]:
+    users = Counter(weight for layer in layers for weight in layer.parameters())
+    return {weight for weight, count in users.items() if count > 1}

@@ -55,6 +55,11 @@ def load_config(files: ModelFiles) -> Any:
         raise _needs_trust(files, "architecture")
     if not (is_known or has_code) or config.is_encoder_decoder:
         raise InvalidModel(f"{files.source} is a {config.model_type} model, and only causal language models train.")
+    if config.model_type == "reformer":
+        raise InvalidModel(
+            f"{files.source} is a reformer model, which trains only on sequences padded to a multiple of its chunk "
+            "length. Use a model of another family."
+        )
     if getattr(config, "quantization_config", None):
         raise InvalidModel(f"{files.source} has quantized weights, which cannot train. Use the unquantized model.")
     return config
@@ -88,5 +93,6 @@ def declared_stop_ids(files: ModelFiles, tokenizer: Any) -> list[int]:
 
 
 def context_length(config: Any) -> int | None:
-    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    length = next(filter(None, (getattr(config.get_text_config(), name, None) for name in names)), None)
     return length if length and length > 0 else None
