@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -8,6 +9,8 @@ pytest_plugins = ["tests.support.fixtures", "tests.support.s3", "tests.support.c
 # Results are compared bit for bit, and the tests' models are too small to gain from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Importing bitsandbytes, or some models, would fetch kernels from the Hub.
+os.environ["USE_HUB_KERNELS"], sys.modules["kernels"] = "NO", None
 # The AWS SDK is to know only the server and the keys that a test gives it.
 for name in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[name]

@@ -13,7 +13,7 @@ from finetune_api.status import SavedCheckpoint
 from finetune_worker import auto, heartbeat, host_memory, methods, strategies
 from finetune_worker.data.dataset import Dataset, held_out
 from finetune_worker.data.order import Order
-from finetune_worker.errors import InvalidModel, JobError
+from finetune_worker.errors import JobError
 from finetune_worker.evaluation import Evaluator
 from finetune_worker.gate import Gate
 from finetune_worker.group import Group, lost_a_peer
@@ -21,6 +21,7 @@ from finetune_worker.launch import Launch
 from finetune_worker.loop import Loop, Position
 from finetune_worker.model.blueprint import Blueprint
 from finetune_worker.model.files import locate
+from finetune_worker.model.settings import require_embeddings_for
 from finetune_worker.places import Inputs
 from finetune_worker.recorder import LeadRecorder, Recorder
 from finetune_worker.rescue import Rescue
@@ -137,7 +138,7 @@ class Attempt:
 
     def _blueprint(self, run: OpenRun) -> Blueprint:
         spec, inputs = self.launch.spec, Inputs.of(self.launch, self.store.patience)
-        return Blueprint(spec, locate(spec.model, inputs, run.identity.pins_for(spec)))
+        return Blueprint(spec, locate(spec.model, inputs, run.identity.pins_for(spec)), run.identity.ties_as_configured)
 
     def _build(self, run: OpenRun) -> Strategy:
         spec, group = self.launch.spec, self.group
@@ -148,11 +149,7 @@ class Attempt:
         if strategy.shards_weights(spec.strategy):
             host_memory.return_freed_blocks(group.device)
         blueprint = self._blueprint(run)
-        if run.data.largest_id >= (vocabulary := blueprint.config.get_text_config().vocab_size):
-            raise InvalidModel(
-                f"The tokenizer of {blueprint.files.source} gives the token {run.data.largest_id}, but the model has "
-                f"only {vocabulary} embeddings. Use the tokenizer that belongs to the model."
-            )
+        require_embeddings_for(run.data.largest_id, blueprint.config, blueprint.files)
         return strategy(Setup(spec, group, blueprint, dtype, run.data.longest_sequence))
 
     def _resume(self, strategy: Strategy, run: OpenRun, fence: Fence) -> Loop:

@@ -64,7 +64,8 @@ def export_run(folder: str, to: str, wanted: Wanted, cache: Path) -> int:
             log.warning("data/ is incomplete, so the export has only the stop tokens that the base model declares.")
         card = partial(Card(run, files, data and data.counts).text, last_record(history_through(store, checkpoint)))
         turn_end_ids = data.turn_end_ids if data else []
-        export(Blueprint(spec, files), checkpoint, turn_end_ids, target, name, merge=spec.output.merge, card=card)
+        blueprint = Blueprint(spec, files, run.ties_as_configured)
+        export(blueprint, checkpoint, turn_end_ids, target, name, merge=spec.output.merge, card=card)
     except BaseException as error:
         for file in target.names_in(name):
             target.remove(f"{name}/{file}")

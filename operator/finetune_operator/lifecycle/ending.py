@@ -34,7 +34,7 @@ def has_succeeded(job: FineTuneJob, status: Status, seen: Seen) -> bool:
         return False
     # Succeeded is final, so a merge that was asked for during the export needs one more attempt.
     output = report.run.output
-    lacks_merge = job.spec.output.merge and job.spec.lora and not (output and output.merged)
+    lacks_merge = job.spec.output.merge and job.spec.trains_adapter and not (output and output.merged)
     return not (lacks_merge and roster.is_outdated(job, status))
 
 

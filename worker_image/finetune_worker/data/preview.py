@@ -12,7 +12,6 @@ from finetune_worker.data.finding import find_sources
 from finetune_worker.data.order import Order
 from finetune_worker.data.preparing import prepare, with_warnings
 from finetune_worker.data.rows import Row
-from finetune_worker.errors import InvalidModel
 from finetune_worker.launch import Site
 from finetune_worker.model import settings
 from finetune_worker.model.files import locate
@@ -38,11 +37,7 @@ def preview(job: FineTuneJob, folder: Path, storage: Path, rows: int) -> Preview
         inputs = Inputs.at(Site(storage, folder, Path(scratch, "cache"), single_host=True), assignment, spec)
         files, store = locate(spec.model, inputs, weights=False), FolderStore(Path(scratch))
         summary = prepare(spec, files, find_sources(spec.data, inputs), store, _KEY)
-        if summary.largest_id >= (vocabulary := settings.load_config(files).get_text_config().vocab_size):
-            raise InvalidModel(
-                f"The tokenizer of {files.source} gives the token {summary.largest_id}, but the model has "
-                f"only {vocabulary} embeddings. Use the tokenizer that belongs to the model."
-            )
+        settings.require_embeddings_for(summary.largest_id, settings.load_config(files), files)
         dataset = Dataset(store, _KEY)
         return Preview(
             with_warnings(summary, spec, files),

@@ -23,7 +23,7 @@ from finetune_worker.model.weights import PretrainedWeights
 
 
 class Blueprint:
-    def __init__(self, spec: Spec, files: ModelFiles) -> None:
+    def __init__(self, spec: Spec, files: ModelFiles, ties_as_configured: bool = False) -> None:
         libraries.forbid_hub_kernels()
         self.files = files
         self.config = load_config(files)
@@ -36,7 +36,9 @@ class Blueprint:
         self.pretrained = PretrainedWeights(files, model)
         self._saved = SavedAdapter(files, self._empty_model(), self.pretrained) if files.adapter else None
         # Whether the output layer is a tensor of its own, although config.json ties it to the embedding.
-        self.unties = self.pretrained.breaks_tie or bool(self._saved and self._saved.unties)
+        self.unties = (self.pretrained.breaks_tie and not ties_as_configured) or bool(
+            self._saved and self._saved.unties
+        )
         if self.unties:
             self.config.tie_word_embeddings = self.config.get_text_config().tie_word_embeddings = False
             model = self._empty_model()

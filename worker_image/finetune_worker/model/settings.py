@@ -92,6 +92,14 @@ def declared_stop_ids(files: ModelFiles, tokenizer: Any) -> list[int]:
     return [stop for stop in dict.fromkeys(stops) if stop in special]
 
 
+def require_embeddings_for(largest_id: int, config: Any, files: ModelFiles) -> None:
+    if largest_id >= (vocabulary := config.get_text_config().vocab_size):
+        raise InvalidModel(
+            f"The tokenizer of {files.source} gives the token {largest_id}, but the model has "
+            f"only {vocabulary} embeddings. Use the tokenizer that belongs to the model."
+        )
+
+
 def context_length(config: Any) -> int | None:
     names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
     length = next(filter(None, (getattr(config.get_text_config(), name, None) for name in names)), None)

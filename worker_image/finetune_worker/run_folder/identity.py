@@ -39,6 +39,11 @@ class Identity(Document):
     # Names the tokenised data in data/.
     data_key: str
 
+    @property
+    def ties_as_configured(self) -> bool:
+        """Releases that recorded no source tied the output layer even where the model's files had other values."""
+        return self.model_source is None
+
     def commit_for(self, spec: Spec) -> str | None:
         """The commit that the job's model was resolved to, if this run started from that model."""
         recorded = self.spec["model"]
