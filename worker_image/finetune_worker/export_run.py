@@ -62,7 +62,9 @@ def export_run(folder: str, to: str, wanted: Wanted, cache: Path) -> int:
         files = _base_model(run, spec, folder, wanted, cache)
         if not (data := stored_summary(store, run.data_key)):
             log.warning("data/ is incomplete, so the export has only the stop tokens that the base model declares.")
-        card = partial(Card(run, files, data and data.counts).text, last_record(history_through(store, checkpoint)))
+        card = partial(
+            Card(run, files, data.counts if data else None).text, last_record(history_through(store, checkpoint))
+        )
         turn_end_ids = data.turn_end_ids if data else []
         blueprint = Blueprint(spec, files, run.ties_as_configured)
         export(blueprint, checkpoint, turn_end_ids, target, name, merge=spec.output.merge, card=card)

@@ -15,7 +15,7 @@ import torch
 from finetune_worker import heartbeat, tensor_file
 from finetune_worker.boxes import Box, Shape, state_name
 from finetune_worker.model.blueprint import Blueprint
-from finetune_worker.model.files import ADAPTER_CONFIG, ModelFiles
+from finetune_worker.model.files import ADAPTER_CONFIG
 from finetune_worker.model.merge import Merger
 from finetune_worker.model.names import PEFT_PREFIX
 from finetune_worker.model.settings import declared_stop_ids, load_generation_config, load_tokenizer
@@ -73,8 +73,8 @@ def export(
             before_commit()
     with TemporaryDirectory() as scratch:
         _save_settings(blueprint, turn_end_ids, as_adapter, Path(scratch))
-        text = card(as_adapter) if card else _plain_card(blueprint.files, as_adapter)
-        (Path(scratch) / "README.md").write_text(text, encoding="utf-8")
+        if card:
+            (Path(scratch) / "README.md").write_text(card(as_adapter), encoding="utf-8")
         if len(files) > 1:
             _save_index(files, Path(scratch))
         for path in sorted(Path(scratch).rglob("*"), key=lambda path: (path.name in _CONFIGS, path)):
@@ -159,10 +159,3 @@ def _save_settings(blueprint: Blueprint, turn_end_ids: list[int], as_adapter: bo
         (folder / "config.json").write_text(json.dumps(config, indent=2))
     else:
         shutil.copyfile(files.folder / "config.json", folder / "config.json")
-
-
-def _plain_card(files: ModelFiles, as_adapter: bool) -> str:
-    library, kind = ("peft", "A LoRA adapter for") if as_adapter else ("transformers", "A fine-tuned")
-    # The Hub refuses a card whose base model is a folder.
-    base = f"base_model: {json.dumps(files.source)}\n" if files.commit else ""
-    return f"---\nlibrary_name: {library}\n{base}---\n\n{kind} `{files.source}`, trained with finetune-operator.\n"
