@@ -9,6 +9,7 @@ from tests.controller.chart import NAMESPACE, RELEASE
 from tests.support.cluster import Cluster
 from tests.support.cluster.checkout import CHART
 from tests.support.cluster.fixtures import running_control_plane
+from tests.support.jobs import wait_until_served
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.control_plane
@@ -65,7 +66,7 @@ def plane(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Cluster]:
 
 def install(plane: Cluster) -> None:
     plane.helm("install", RELEASE, CHART, namespace=NAMESPACE)
-    plane.kubectl("wait", "crd/finetunejobs.finetune.dev", "--for=condition=Established")
+    wait_until_served(plane, "finetunejobs.finetune.dev")
 
 
 def operator_pods(plane: Cluster, namespace: str, count: int) -> list[dict]:

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from finetune_api.job import QUEUE_LABEL
+from tests.support.jobs import wait_until_served
 from tests.support.operator_process import running_operator
 from tests.support.waiting import wait_for
 
@@ -49,7 +50,7 @@ def let_go_once_dequeued(tenant, pods):
 
 def test_a_queued_job_is_one_pod_group_queues_again_when_resized_and_leaves_no_workload(control_plane, tenant):
     control_plane.apply(WORKLOADS)
-    control_plane.kubectl("wait", "--for=condition=Established", "crd/workloads.kueue.x-k8s.io")
+    wait_until_served(control_plane, "workloads.kueue.x-k8s.io")
     with running_operator(control_plane.kubeconfig):
         tenant.submit(labels={QUEUE_LABEL: "team"}, workers={"nodes": 2, "podTemplate": TAKEN_BY_KUEUE})
         first = make_workload(tenant, pods := tenant.pods_when(2))

@@ -9,6 +9,7 @@ import pytest
 from finetune_api.status import Phase
 from tests.gitops.examples import documents
 from tests.gitops.situations import in_each_phase, stored
+from tests.support.jobs import wait_until_served
 
 pytestmark = pytest.mark.control_plane
 
@@ -42,7 +43,7 @@ def verdict(control_plane):
             "spec": {"group": "example.com", "scope": "Cluster", "names": names, "versions": [version]},
         }
     )
-    control_plane.kubectl("wait", "--for=condition=Established", "crd/probes.example.com")
+    wait_until_served(control_plane, "probes.example.com")
 
     def of(job):
         probe = {"apiVersion": "example.com/v1", "kind": "Probe", "metadata": {"name": "probe"}, "job": job}

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from finetune_operator.manifests.merge import merge
+from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
 
@@ -20,4 +21,10 @@ def manifest(name="job", **spec):
 
 def install_crd(cluster):
     cluster.kubectl("apply", "--filename", ROOT / "crds/finetunejob.yaml")
-    cluster.kubectl("wait", "--for=condition=Established", "crd/finetunejobs.finetune.dev")
+    wait_until_served(cluster, "finetunejobs.finetune.dev")
+
+
+def wait_until_served(cluster, crd):
+    # `kubectl wait` gives up on a definition that has no conditions yet.
+    arguments = ("wait", "--for=condition=Established", f"crd/{crd}")
+    wait_for(lambda: cluster.kubectl(*arguments, check=False).returncode == 0, f"{crd} to be served")

@@ -128,3 +128,61 @@ def test_other_formats_columns_change_nothing_unless_they_are_mapped(read, row):
         f"<|start|>system\nBe brief.<|end|>\n{SHOWN}"
     ]
     assert read(lines({**OTHERS, **row}), source={"format": "text"}) == ["z[<|end|>]"]
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "words"),
+    [
+        ({"instruction": "a", "output": "b", "ctx": "c"}, {"input": "cxt"}, "no column 'cxt'"),
+        (
+            {"instruction": "a", "output": "b", "input": "c"},
+            {"prompt": "instruction", "completion": "output"},
+            "column input is left out",
+        ),
+        ({"messages": turns("a", "b"), "functions": [WEATHER]}, {}, "column functions is left out"),
+    ],
+)
+def test_content_that_is_not_trained_is_not_dropped_unsaid(read, row, columns, words):
+    read(lines(row), source={"columns": columns})
+    (warning,) = read.warnings
+    assert words in warning
+
+
+def test_a_tool_that_the_template_drops_is_missed_even_if_the_question_has_its_name(read):
+    with pytest.raises(InvalidData, match="leaves out part of the tools"):
+        read(lines({"messages": turns("The weather?", "Fine."), "tools": [WEATHER]}))
+
+
+def test_an_opening_greeting_is_context(read):
+    greeting = {"role": "assistant", "content": "Hello."}
+    assert read(lines({"messages": [greeting, *turns("2+2?", "four")]})) == [
+        f"<|start|>assistant\nHello.<|end|>\n{SHOWN}"
+    ]
+    assert "only context" in read.warnings[0]
+
+
+def test_empty_reasoning_is_no_reasoning(read):
+    template = CHAT_TEMPLATE.replace("{{ m.content }}", "{{ 'Hm.' if 'thinking' in m }}{{ m.content }}")
+    assert read(chat("2+2?", "four", m1={"reasoning_content": ""}), template) == [SHOWN]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "Text,\nprompt,completion\n;;\n2+2?,four\n"),
+        ("a.tsv", 'prompt\tcompletion\n2+2?\t[{"role": "assistant", "content": "four"}]\n'),
+        ("a.txt", '[{"prompt": "2+2?", "completion": "four"}]'),
+    ],
+)
+def test_an_oddly_saved_row_is_still_that_row(read, name, content):
+    assert read(content, name=name) == [SHOWN]
+
+
+def test_a_stray_quote_that_joins_rows_of_a_tsv_is_pointed_out(read):
+    read('prompt\tcompletion\n"Tis a\tb\nc\td\n5"\tf\n', name="a.tsv")
+    assert "line 2: a quoted cell holds tabs" in read.warnings[0]
+
+
+def test_a_key_that_is_text_is_not_quoted(read):
+    with pytest.raises(InvalidData, match="columns are 'id', a longer name, but"):
+        read(lines({"id": 1, "My number is 123, what now?": "Wait."}))

@@ -39,6 +39,9 @@ from finetune_worker.tracking import Trackers
 
 log = logging.getLogger(__name__)
 
+# With one that points to the rest, this leaves a notice for each tracker.
+_DATA_NOTICES = MAX_NOTICES - 4
+
 
 @dataclass
 class Attempt:
@@ -71,8 +74,11 @@ class Attempt:
             raise
 
     def _train(self, run: OpenRun, fence: Fence) -> bool:
-        for warning in run.data.warnings if self.group.leads and not run.is_recorded else ():
-            self._warn("DataWarning", warning)
+        if self.group.leads and not run.is_recorded:
+            for warning in run.data.warnings[:_DATA_NOTICES]:
+                self._warn("DataWarning", warning)
+            if more := run.data.warnings[_DATA_NOTICES:]:
+                self._warn("DataWarning", f"The leader's log has {len(more)} more. `finetune check` shows them too.")
         with heartbeat.while_data_moves("loading the model"):
             strategy = self._build(run)
         heartbeat.begin("loading a checkpoint")

@@ -23,6 +23,7 @@ class Cells:
 
     def __init__(self, record: Mapping[str, Any], columns: Mapping[str, str]) -> None:
         self._record, self._columns = record, columns
+        self.looked_up: set[str] = set()
 
     def their_name(self, column: str) -> str:
         return self._columns.get(column, column)
@@ -32,6 +33,7 @@ class Cells:
 
     def get(self, column: str) -> Any:
         name = self.their_name(column)
+        self.looked_up.add(name.strip().casefold())
         if name in self._record:
             return self._record[name]
         matches = [key for key in self._record if key.strip().casefold() == name.strip().casefold()]

@@ -76,7 +76,7 @@ def _find(field: str, source: Source, inputs: Inputs) -> FoundSource:
 
     path = source.path
     if path.startswith(HUB_DATA):
-        return FoundSource(field, source, hub.download(source, field))
+        return FoundSource(field, source, *hub.download(source, field))
     # A name is taken literally first: it may have brackets in it.
     with suppress(FileNotFoundError):
         if not path.endswith("/") and (local := inputs.file(path)).exists() and not local.is_dir():

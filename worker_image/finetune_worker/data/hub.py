@@ -38,7 +38,8 @@ class _Unclear(Exception):
     """The source does not lead to data files in this repository."""
 
 
-def download(source: Source, field: str) -> list[DataFile]:
+def download(source: Source, field: str) -> tuple[list[DataFile], tuple[str, ...]]:
+    """Also returns the names of the files beside those that are not data."""
     address = _ADDRESS.match(source.path.removeprefix(HUB_DATA))
     assert address, "every part of the pattern is optional"
     repo, revision = address["repo"], source.revision or unquote(address["revision"] or "main")
@@ -54,7 +55,10 @@ def download(source: Source, field: str) -> list[DataFile]:
             if not 0 < len(names) < FULLY_LISTED_FILES:
                 names = api.list_repo_files(repo, repo_type="dataset", revision=commit)
             chosen = _named(names, address["inside"], source) if address["inside"] else _split(names, source, fetch)
-            return [DataFile(f"{HUB_DATA}{repo}/{name}", fetch(name)) for name in chosen]
+            folders = {PurePosixPath(name).parent for name in chosen if name != address["inside"]}
+            beside = [name for name in choosing.visible(names) if PurePosixPath(name).parent in folders]
+            left_out = tuple(sorted({*beside} - {*choosing.data_among(beside), *chosen, _CARD}))
+            return [DataFile(f"{HUB_DATA}{repo}/{name}", fetch(name)) for name in chosen], left_out
     except _Unclear as problem:
         raise InvalidData(f"{source.path}: {problem}. Correct {field}.") from None
     except Exception as error:  # The client's transport errors share no base class.

@@ -1,5 +1,6 @@
 """Warns when a job could not teach its model the token that ends a turn."""
 
+import json
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -20,20 +21,29 @@ _NEIGHBOURS = 64
 
 def warnings(spec: Spec, files: ModelFiles, turn_end_ids: list[int]) -> list[str]:
     """An adapter can steer towards a token only if that token's frozen row in the head sets it apart."""
-    if not spec.lora or not turn_end_ids or any(map(_HEAD.search, spec.lora.also_train)):
+    whole = spec.lora.also_train if spec.lora else _saved_whole(files.adapter) if files.adapter else None
+    if whole is None or not turn_end_ids or any(map(_HEAD.search, whole)):
         return []
-    if any(map(_EMBEDDING.search, spec.lora.also_train)) and _is_tied(files):
+    if any(map(_EMBEDDING.search, whole)) and _is_tied(files):
         return []
     causes = dict.fromkeys(_unknown_to_the_model(files, turn_end_ids), "only model.chatTemplate ends a turn with it")
     causes |= dict.fromkeys(_untrained(files, turn_end_ids), "its row in the output head looks untrained")
     if not causes:
         return []
     tokenizer = settings.load_tokenizer(files)
+    cure = "Set lora.alsoTrain: [embed_tokens, lm_head]" if spec.lora else "Use an adapter that saves lm_head"
     return [
         f"The model may not learn to stop at {tokenizer.convert_ids_to_tokens(token)}: {cause}, and LoRA leaves the "
-        "head frozen. Set lora.alsoTrain: [embed_tokens, lm_head], or end turns with the model's own stop token."
+        f"head frozen. {cure}, or end turns with the model's own stop token."
         for token, cause in causes.items()
     ]
+
+
+def _saved_whole(adapter: ModelFiles) -> list[str]:
+    # Whoever loads the adapter reports any damage.
+    with suppress(OSError, ValueError, TypeError, LookupError):
+        return list(map(str, json.loads((adapter.folder / "adapter_config.json").read_bytes())["modules_to_save"]))
+    return []
 
 
 def _is_tied(files: ModelFiles) -> bool:

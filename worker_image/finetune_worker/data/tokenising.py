@@ -67,7 +67,7 @@ class Tokeniser:
         return ids if ids[:1] == self._encoder.start else self._encoder.start + ids
 
     def _chat(self, chat: Chat, remarks: Remarks) -> Row:
-        turns, enders = _supervised_turns(chat, self._last_turn_only), self._turns.enders
+        turns, enders = _supervised_turns(chat, self._last_turn_only, remarks), self._turns.enders
         for number, message in enumerate(chat.messages, start=1):
             text = message["content"] if len(message) == 2 else "\0".join(strings_in(message))
             self._look_for_control_tokens(text, f"message {number}", enders, remarks)
@@ -112,7 +112,7 @@ class Tokeniser:
             remarks.add(f"the row spells the control token {token}, which is trained as that token and not as text")
 
 
-def _supervised_turns(chat: Chat, last_only: bool) -> list[int]:
+def _supervised_turns(chat: Chat, last_only: bool, remarks: Remarks) -> list[int]:
     if len(chat.messages) > MAX_MESSAGES:
         raise BadRow(f"the conversation has {len(chat.messages):,} messages, and the limit is {MAX_MESSAGES:,}")
     turns = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
@@ -122,8 +122,11 @@ def _supervised_turns(chat: Chat, last_only: bool) -> list[int]:
     if not turns:
         which = "data.supervise is last and that" if last_only else "every"
         raise BadRow(f"{which} assistant turn has weight 0, so there is nothing to learn from it")
+    if turns == [0]:
+        raise BadRow("the only assistant turn to learn is the first message, which answers nothing")
     if turns[0] == 0:
-        raise BadRow("the conversation starts with an assistant turn, which has nothing to answer (give it weight 0)")
+        remarks.add("an assistant turn that opens the conversation answers nothing, and is only context")
+        turns = turns[1:]
     for turn in turns:
         if not texts_of(chat.messages[turn]):
             raise BadRow(f"message {turn + 1} is an empty assistant turn, so there is nothing to learn from it")

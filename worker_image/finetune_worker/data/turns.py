@@ -44,6 +44,9 @@ class Turns:
             require_rendered(needed, context, f"message {index + 1} ({earlier['role']})")
         if chat.tools:
             require_rendered([str(function_of(tool).get("name", "")) for tool in chat.tools], context, "the tools")
+            # A tool's name may be a word of the question too.
+            if not first_new and context == self._template.render(Chat(chat.messages), turn, generation_prompt=True):
+                raise BadRow("the model's chat template leaves out part of the tools")
         target = self._through_stop_token(added, message)
         if not is_rendered(texts, target):
             require_rendered(texts, added, f"message {turn + 1} (assistant)")

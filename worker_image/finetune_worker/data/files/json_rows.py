@@ -40,8 +40,8 @@ def read(stream: BinaryIO, source: Source, remarks: Remarks) -> Iterator[Record]
 
 
 def starts_with_row(stream: BinaryIO) -> bool:
-    """Whether this is JSON Lines, whatever its name says."""
-    return re.match(r'\s*\{\s*"[^"\n]*"\s*:', decoded(stream).read(2**12)) is not None
+    """Whether this is JSON, whatever its name says."""
+    return re.match(r'\s*\[?\s*\{\s*"[^"\n]*"\s*:', decoded(stream).read(2**12)) is not None
 
 
 def _lines(text: TextIO) -> Iterator[Record]:

@@ -2,13 +2,17 @@
 
 import csv
 import itertools
+import json
 import logging
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from finetune_api.what import COLUMNS, Source
 from finetune_worker.data import formats
+from finetune_worker.data.cells import TypedNumber
 from finetune_worker.data.files.records import (
     MAX_ROW_CHARACTERS,
     NOT_UTF8,
@@ -45,15 +49,21 @@ class _Header:
 def read(stream: BinaryIO, source: Source, remarks: Remarks) -> Iterator[Record]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = _within_limit(numbered_lines(decoded(stream)))
-    if not (header := _find_header(lines, source, remarks)):
+    lines, ahead = itertools.tee(lines)
+    header = _find_header(ahead, source, remarks)
+    del ahead  # Or `tee` would keep every line for it.
+    if not header:
         return
-    reader = csv.reader(
-        (line for _, line in lines), delimiter=header.separator, skipinitialspace=header.is_spaced, strict=True
-    )
+    below = (line for number, line in lines if number > header.line)
+    reader = csv.reader(below, delimiter=header.separator, skipinitialspace=header.is_spaced, strict=True)
     start = header.line + 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            if any(cell.strip().strip(_BLANK) for cell in cells):
+                if header.separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                    remarks.add(
+                        f"a quoted cell holds tabs and line breaks, and may have swallowed rows. {_QUOTING[:-1]}", start
+                    )
                 yield Record(start, _named(cells, header))
             start = header.line + reader.line_num + 1
     except csv.Error as error:
@@ -69,27 +79,32 @@ def _within_limit(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]
 
 
 def _find_header(lines: Iterator[tuple[int, str]], source: Source, remarks: Remarks) -> _Header | None:
-    """The first line that, split at one of the separators, names the columns of a format."""
-    above: list[tuple[int, str]] = []
-    for number, line in itertools.islice((pair for pair in lines if pair[1].strip(_BLANK)), _LINES_ABOVE_HEADER + 1):
+    """The first line that, split at one of the separators, names the most columns of a format."""
+    top = list(itertools.islice((pair for pair in lines if pair[1].strip(_BLANK)), _LINES_ABOVE_HEADER + 1))
+    if not top:
+        return None
+    found: list[tuple[int, _Header]] = []
+    for place, (number, line) in enumerate(top):
         for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
             names = [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
             # One name alone could as well be a cell, below a header that we do not know.
-            is_sure = not any(separator in text.strip(_BLANK) for _, text in above)
+            is_sure = not any(separator in text.strip(_BLANK) for _, text in top[:place])
             if (matched := formats.columns_matched(names, source)) > 1 or (matched and is_sure):
-                if above:
-                    remarks.add("what stands above the table's header is left out", line=above[0][0])
-                _refuse_doubles(names, source, number)
-                return _Header(number, names, separator, 0 < line.count(f"{separator} ") >= len(names) - 1)
-        above.append((number, line))
-    if not above:
-        return None
+                found.append(
+                    (matched, _Header(number, names, separator, 0 < line.count(f"{separator} ") >= len(names) - 1))
+                )
+    if found:
+        header = max(found, key=lambda pair: pair[0])[1]
+        if header.line != top[0][0]:
+            remarks.add("what stands above the table's header is left out", line=top[0][0])
+        _refuse_doubles(header.names, source, header.line)
+        return header
     # It may be a row, and so is not for the job's status.
-    log.warning("The table's first line is %.300r.", above[0][1].strip())
+    log.warning("The table's first line is %.300r.", top[0][1].strip())
     raise BadFile(
-        above[0][0],
+        top[0][0],
         f"no header names the columns of a format: {formats.needs(source)}. "
-        f"Add a header, or map its names with `columns`. {SEE_LOG}",
+        f"Add a header, remove a title above it, or map its names with `columns`. {SEE_LOG}",
     )
 
 
@@ -114,4 +129,14 @@ def _named(cells: list[str], header: _Header) -> dict[str, Any] | BadRow:
         )
     if all(cell.strip("\ufeff ") == name for name, cell in zip(names, cells, strict=False)):
         return BadRow("the row repeats the header")
-    return {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    return {name: _messages_or_text(cell) for name, cell in zip(names, cells, strict=False) if name}
+
+
+def _messages_or_text(cell: str) -> Any:
+    """A prompt or a completion may be either."""
+    with suppress(ValueError):
+        if re.match(r'\s*\[\s*\{\s*"(role|content)"', cell) and all(
+            "role" in item for item in json.loads(cell) if isinstance(item, dict)
+        ):
+            return json.loads(cell, parse_float=TypedNumber)
+    return cell

@@ -4,6 +4,7 @@ Each module names its required COLUMNS, and has a `read` that makes an Example. 
 reads only if the source maps them.
 """
 
+import re
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +22,8 @@ _FORMATS: dict[str, ModuleType] = {
     "alpaca": alpaca,
     "text": text,
 }
+# Columns that are part of what the model should see, and not notes about a row.
+_CONTENT = ("system", "tools", "functions", "input", "context", "history")
 
 
 def read_example(record: dict[str, Any], source: Source, remarks: Remarks) -> Example:
@@ -32,13 +35,33 @@ def read_example(record: dict[str, Any], source: Source, remarks: Remarks) -> Ex
         column in cells for other in candidates.values() if other is not text for column in other.COLUMNS
     )
     if module is None or is_guess:
-        found = ", ".join(f"{name!r:.60}{' (null)' * (value is None)}" for name, value in list(record.items())[:20])
+        found = ", ".join(f"{_shown(name)}{' (null)' * (value is None)}" for name, value in list(record.items())[:20])
         hint = "`format: text` takes the text alone" if is_guess else "`columns` maps other names"
         raise BadRow(f"the row's columns are {found or 'none'}, but {needs(source)} ({hint})")
-    for column in getattr(module, "ON_REQUEST", ()):
-        if not cells.is_mapped(column) and any(key.strip().casefold() == column and record[key] for key in record):
-            remarks.add(f"the column {column} is left out. To use it, set columns: {{{column}: {column}}}")
-    return module.read(cells)
+    example = module.read(cells)
+    _remark_on_columns(record, cells, module, source, remarks)
+    return example
+
+
+def _shown(name: str) -> str:
+    """A key may be a row's text."""
+    return repr(name) if re.fullmatch(r"[\w.-]{0,30}( [\w.-]{1,15})?", name) else "a longer name"
+
+
+def _remark_on_columns(
+    record: dict[str, Any], cells: Cells, module: ModuleType, source: Source, remarks: Remarks
+) -> None:
+    present = {key.strip().casefold(): value for key, value in record.items()}
+    for ours, theirs in source.columns.items():
+        if theirs.strip().casefold() not in present:
+            remarks.add(f"the row has no column {theirs!r}, which `columns` names for {ours}")
+    for column in _CONTENT:
+        if present.get(column) and column not in cells.looked_up:
+            is_offered = column in getattr(module, "ON_REQUEST", ())
+            cure = (
+                f"To use it, set columns: {{{column}: {column}}}" if is_offered else "This format has no place for it"
+            )
+            remarks.add(f"the column {column} is left out. {cure}")
 
 
 def columns_matched(names: list[str], source: Source) -> int:

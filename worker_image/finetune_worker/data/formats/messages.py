@@ -76,6 +76,9 @@ def _with_reasoning(message: Message, where: str) -> Message:
     if len({str(text) for text in given if text}) > 1:
         raise BadRow(f"{where} has different reasoning under two of {', '.join(_REASONING)}")
     reasoning = as_text(next(filter(None, given), ""), f"the reasoning of {where}")
+    if not reasoning.strip():
+        # Some templates would write an empty thought.
+        return {key: value for key, value in message.items() if key not in _REASONING}
     return {**message, "thinking": reasoning, "reasoning_content": reasoning}
 
 
