@@ -121,6 +121,7 @@ OTHERS = {"conversations": [], "instruction": "x", "output": "y", "text": "z", "
 @pytest.mark.parametrize("row", [{"prompt": "2+2?", "completion": "four"}, {"messages": turns("2+2?", "four")}])
 def test_other_formats_columns_change_nothing_unless_they_are_mapped(read, row):
     assert read(lines({**OTHERS, **row})) == [SHOWN]
+    assert "the column history is left out" in read.warnings.pop()
     assert read.warnings == [
         "rows.jsonl, line 1: the column system is left out. To use it, set columns: {system: system}."
     ]
