@@ -17,8 +17,9 @@ from finetune_operator.backends.agents import AgentClient, Agents
 from finetune_operator.backends.cache import Cache
 from finetune_operator.backends.cluster import Cluster, ClusterBackend
 from finetune_operator.backends.cluster_writes import Outdated, Refused
-from finetune_operator.backends.diagnosis import Claims
+from finetune_operator.backends.diagnosis import Claims, Events
 from finetune_operator.backends.kube import ApiError, Kube
+from finetune_operator.backends.pod_lists import PodLists
 from finetune_operator.lifecycle import bounds, phases
 from finetune_operator.manifests import JOB_NAME_LABEL, Manifest
 from finetune_operator.reconcile import reconcile, rest
@@ -49,6 +50,8 @@ class Controller:
         self._cluster = Cluster(
             kube,
             Claims(kube),
+            Events(kube),
+            PodLists(kube),
             settings.platform,
             settings.worker_image,
             timedelta(seconds=settings.gang_seconds),
@@ -75,6 +78,8 @@ class Controller:
 
     def pod_changed(self, pod: Manifest, deleted: bool) -> None:
         key = pod["metadata"]["namespace"], pod["metadata"]["labels"][JOB_NAME_LABEL]
+        if not key[1]:
+            return
         entry = self._entries.setdefault(key, _Entry())
         self._after_change(key, entry, entry.cache.offer_pod(pod, deleted))
 

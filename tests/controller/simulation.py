@@ -48,8 +48,8 @@ class FakeApi:
     def remove(self, name):
         self.store(self.pods.pop(name), deleted=True)
 
-    async def create(self, path, body):
-        return await self.call("POST", path, body)
+    async def create(self, path, build):
+        return await self.call("POST", path, build())
 
     async def call(self, method, path, body=None, **_):
         if method == "GET":

@@ -116,7 +116,7 @@ def test_late_and_lost_watch_events_never_give_a_surplus_pod(control_plane, tena
         with proxy.holding_back():
             for nodes in (5, 1, 3):
                 tenant.submit(workers={"nodes": nodes})
-            # Only the periodic live read can have told it.
+            # Only the periodic read can have told it.
             tenant.pods_when(3)
         with proxy.losing():
             uid = tenant.get("pod", first)["metadata"]["uid"]

@@ -12,8 +12,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from finetune_operator.backends.cache import Cache
 from finetune_operator.backends.cluster import Cluster, ClusterBackend
 from finetune_operator.backends.cluster_writes import Outdated
-from finetune_operator.backends.diagnosis import Claims
+from finetune_operator.backends.diagnosis import Claims, Events
 from finetune_operator.backends.kube import ApiError
+from finetune_operator.backends.pod_lists import PodLists
 from finetune_operator.controller import make_pass
 from finetune_operator.manifests.platform import Platform
 from tests.controller.simulation import Crash, FakeAgents, FakeApi, Nodes
@@ -24,7 +25,8 @@ REPLICAS, PODS = st.integers(0, 1), st.integers(0, 7)
 class Replica:
     def __init__(self, api):
         self.api, self.cache, self.agents = api, Cache(), FakeAgents()
-        cluster = Cluster(api, Claims(api), Platform(), "image", timedelta(minutes=5), is_awaited=lambda *_: False)
+        readers = Claims(api), Events(api), PodLists(api)
+        cluster = Cluster(api, *readers, Platform(), "image", timedelta(minutes=5), is_awaited=lambda *_: False)
         self.backend = ClusterBackend(cluster, self.cache, self.agents, "team", "job")
         # Its list of jobs has come, and its list of pods has not.
         self.cache.offer_job(api.store(api.job))

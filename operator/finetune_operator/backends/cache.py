@@ -28,6 +28,12 @@ class KnownPod:
         return cls(metadata["uid"], job_uid, worker_of(pod), final_report(pod), is_being_set_up(pod))
 
 
+@dataclass(frozen=True)
+class PodList:
+    version: int
+    pods: dict[str, KnownPod]
+
+
 def _version(body: Manifest, deleted: bool = False) -> float:
     # A deletion may carry the version of the last change.
     return int(body["metadata"]["resourceVersion"]) + deleted / 2
@@ -72,9 +78,10 @@ class Cache:
             self.pods[name] = KnownPod.of(pod)
         return self.pods.get(name) != before
 
-    def take_list(self, listed: Manifest) -> None:
-        self._list_version = _version(listed)
-        self._pod_versions = {name: at for name, at in self._pod_versions.items() if at > self._list_version}
+    def take_list(self, listed: PodList) -> None:
+        if listed.version < self._list_version:
+            return
+        self._list_version = listed.version
+        self._pod_versions = {name: at for name, at in self._pod_versions.items() if at > listed.version}
         since = {name: pod for name, pod in self.pods.items() if name in self._pod_versions}
-        items = (pod for pod in listed["items"] if pod["metadata"]["name"] not in self._pod_versions)
-        self.pods = {pod["metadata"]["name"]: KnownPod.of(pod) for pod in items} | since
+        self.pods = {name: pod for name, pod in listed.pods.items() if name not in self._pod_versions} | since

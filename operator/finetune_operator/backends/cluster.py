@@ -2,6 +2,7 @@
 
 import logging
 import math
+import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,12 +18,13 @@ from finetune_api.status import Cause, Status
 from finetune_operator.backends.agents import Agents
 from finetune_operator.backends.cache import Cache, KnownPod
 from finetune_operator.backends.cluster_writes import ClusterWrites, Refused
-from finetune_operator.backends.diagnosis import CLAIM_MISSING, Claims, SetUpWatch
+from finetune_operator.backends.diagnosis import CLAIM_MISSING, Claims, Events, SetUpWatch
 from finetune_operator.backends.kube import ApiError, Kube
+from finetune_operator.backends.pod_lists import PodLists
 from finetune_operator.lifecycle.decision import Action, Event
 from finetune_operator.lifecycle.parent import is_current
 from finetune_operator.lifecycle.seen import Seen, Worker
-from finetune_operator.manifests import JOB_NAME_LABEL, Manifest
+from finetune_operator.manifests import Manifest
 from finetune_operator.manifests.event import job_event
 from finetune_operator.manifests.platform import Platform
 
@@ -39,6 +41,8 @@ class Cluster:
 
     kube: Kube
     claims: Claims
+    events: Events
+    pod_lists: PodLists
     platform: Platform
     default_image: str
     gang_patience: timedelta
@@ -51,13 +55,16 @@ class Cluster:
 class ClusterBackend:
     def __init__(self, cluster: Cluster, cache: Cache, agents: Agents, namespace: str, name: str) -> None:
         self._cluster, self._kube, self._cache, self._agents, self._name = cluster, cluster.kube, cache, agents, name
+        self._namespace = namespace
         self._jobs_path = f"/apis/{API_VERSION}/namespaces/{namespace}/{PLURAL}"
         self._core_path = f"/api/v1/namespaces/{namespace}"
         self._writes = ClusterWrites(cluster.kube, cache, cluster.platform, namespace)
-        self._set_up = SetUpWatch(cluster.kube, namespace)
+        self._set_up = SetUpWatch(cluster.events, namespace)
         self._refusal: Cause | None = None
         self._claim_trouble: Cause | None = None
         self._read_at = time.monotonic()
+        # Jobs that were taken up together must not all be read again together.
+        self._share_of_period = random.uniform(0.5, 1)
         self._has_listed = False
         self._confirmed_silent: set[str] = set()
 
@@ -77,12 +84,15 @@ class ClusterBackend:
 
     async def read(self) -> Manifest | None:
         if not self._cache.knows_the_job or self._seconds_to_resync() <= 0:
-            before = self._cache.job
+            before, is_routine = self._cache.job, self._cache.knows_the_job and self._read_at > -math.inf
             if body := await self._kube.find(f"{self._jobs_path}/{self._name}"):
                 self._cache.offer_job(body)
             else:
                 self._cache.lose_job(before)
-            await self._list_pods()
+            if is_routine:
+                self._cache.take_list(await self._cluster.pod_lists.recent(self._namespace, self._name))
+            else:
+                await self._list_pods()
             self._read_at = time.monotonic()
         return self._cache.job
 
@@ -160,7 +170,7 @@ class ClusterBackend:
         status = (self._cache.job or {}).get("status", {})
         is_at_rest = status.get("phase") in ("Succeeded", "Failed", "Suspended")
         period = _RESYNC_SECONDS_WHEN_OVER if is_at_rest else _RESYNC_SECONDS * self._cluster.stretch()
-        return self._read_at + period - time.monotonic()
+        return self._read_at + period * self._share_of_period - time.monotonic()
 
     def _has_doubts(self, job: FineTuneJob, wanted: set[str]) -> bool:
         """A pod is taken for gone, and an attempt's end is judged, only on a live read."""
@@ -175,8 +185,7 @@ class ClusterBackend:
 
     async def _list_pods(self) -> None:
         silent = set(self._agents.unreachable)
-        selector = f"{JOB_NAME_LABEL}={self._name}"
-        self._cache.take_list(await self._kube.call("GET", f"{self._core_path}/pods", labelSelector=selector))
+        self._cache.take_list(await self._cluster.pod_lists.live(self._namespace, self._name))
         self._has_listed, self._confirmed_silent = True, silent
 
     async def _parent_of(self, job: FineTuneJob) -> FineTuneJob | None:

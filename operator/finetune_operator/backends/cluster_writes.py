@@ -75,8 +75,7 @@ class ClusterWrites:
 
     async def _create(self, job: FineTuneJob, action: Create) -> None:
         try:
-            pod = worker_pod(job, action, self._platform)
-            self._enter(await self._kube.create(self._pods, pod))
+            self._enter(await self._kube.create(self._pods, lambda: worker_pod(job, action, self._platform)))
         except BadTemplate as problem:
             raise Refused("PodRefused", f"workers.podTemplate: {problem}") from None
         except ApiError as error:
@@ -98,7 +97,7 @@ class ClusterWrites:
         if self._platform.network_policy.enabled and self._guarded != job.metadata.uid:
             path = f"/apis/networking.k8s.io/v1/namespaces/{self._namespace}/networkpolicies"
             try:
-                await self._kube.create(path, network_policy(job, self._platform))
+                await self._kube.create(path, lambda: network_policy(job, self._platform))
             except ApiError as error:
                 if error.status in _REFUSALS:
                     raise Refused("PolicyRefused", f"The job's NetworkPolicy cannot be created: {error}") from None

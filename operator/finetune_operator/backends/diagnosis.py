@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import random
 import time
 from contextlib import suppress
 from urllib.parse import quote
@@ -66,11 +67,30 @@ class Claims:
         return await asyncio.shield(self._reads[key])
 
 
+class Events:
+    """Shared by all jobs, since each read makes the API server go through all of a namespace's events."""
+
+    def __init__(self, kube: Kube) -> None:
+        self._kube = kube
+        self._busy: set[str] = set()
+
+    async def unless_busy(self, namespace: str, uid: str) -> list[Manifest] | None:
+        """Waiting for a turn would hold up the job's pass."""
+        if namespace in self._busy:
+            return None
+        self._busy.add(namespace)
+        try:
+            path = f"/api/v1/namespaces/{namespace}/events"
+            return (await self._kube.call("GET", path, fieldSelector=f"involvedObject.uid={uid}"))["items"]
+        finally:
+            self._busy.remove(namespace)
+
+
 class SetUpWatch:
     """Reads the events of one of a job's pods that are being set up, ever less often. The others are likely alike."""
 
-    def __init__(self, kube: Kube, namespace: str) -> None:
-        self._kube, self._events = kube, f"/api/v1/namespaces/{namespace}/events"
+    def __init__(self, events: Events, namespace: str) -> None:
+        self._events, self._namespace = events, namespace
         self._uid: str | None = None
         self._since = self._next_at = 0.0
         self._found: dict[str, Cause] = {}
@@ -88,10 +108,10 @@ class SetUpWatch:
         if (uid := pod.uid if pod else None) != self._uid:
             self._uid, self._since, self._next_at, self._found = uid, now, now + _FRESH_SECONDS, {}
         if pod and now >= self._next_at:
-            self._next_at = now + min(60, max(_FRESH_SECONDS, (now - self._since) / 4))
+            self._next_at = now + min(60, max(_FRESH_SECONDS, (now - self._since) / 4)) * random.uniform(1, 1.5)
             with suppress(ApiError):
-                listed = await self._kube.call("GET", self._events, fieldSelector=f"involvedObject.uid={pod.uid}")
-                self._found = _obstacle_in(listed["items"], pod.worker.name)
+                if (events := await self._events.unless_busy(self._namespace, pod.uid)) is not None:
+                    self._found = _obstacle_in(events, pod.worker.name)
         return self._found
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from kubernetes.aio import client, config
@@ -49,9 +50,10 @@ class Kube:
     def with_its_own_queue(self) -> "Kube":
         return Kube(self.api)
 
-    async def create(self, path: str, body: Manifest) -> Manifest:
+    async def create(self, path: str, build: Callable[[], Manifest]) -> Manifest:
+        """The object is built when its turn comes, since thousands may be waiting."""
         async with self._creations_at[path], self._creations:
-            return await self.call("POST", path, body, fieldValidation="Strict")
+            return await self.call("POST", path, build(), fieldValidation="Strict")
 
     async def find(self, path: str) -> Manifest | None:
         try:
