@@ -50,6 +50,8 @@ def settings() -> kopf.OperatorSettings:
     chosen.watching.server_timeout, chosen.watching.client_timeout = 300, 330
     # By default it waits ever longer for an API server that is away, and then gives up.
     chosen.networking.error_backoffs = itertools.repeat(2)
+    # An object's worker holds its last event until it ends, which for thousands of pods is much memory.
+    chosen.queueing.idle_timeout = 0.01
     # Each of these would need rights that the operator does without.
     chosen.scanning.disabled = True
     chosen.posting.enabled = False
