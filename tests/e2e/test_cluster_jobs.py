@@ -44,6 +44,7 @@ def test_an_eviction_costs_no_step_and_changes_no_loss(cluster_job, make_trial, 
     assert job.claim.read_text("job/result.json")
 
 
+@pytest.mark.matrix
 def test_a_mistake_is_named_in_the_status_and_correcting_it_starts_the_job(cluster_job, tmp_path):
     job = cluster_job
     (tmp_path / "bad.jsonl").write_text('{"prompt": "a", "completion": "b"}\n{"messages": []}\n')
@@ -74,6 +75,7 @@ def test_a_mistake_is_named_in_the_status_and_correcting_it_starts_the_job(clust
     assert job.claim.read_text("job/result.json") == result
 
 
+@pytest.mark.matrix
 def test_a_running_job_changes_engine_in_its_pods_and_is_suspended_and_resized(cluster_job):
     job = cluster_job
     job.apply(training=ENDLESS, strategy=FSDP, workers={"nodes": 2})

@@ -54,6 +54,7 @@ def test_stopped_then_robbed_of_a_rank_and_of_an_agent_it_equals_the_undisturbed
     assert curve(command.metrics) == undisturbed.curve
 
 
+@pytest.mark.matrix
 def test_killed_outright_it_leaves_no_process_and_the_same_command_resumes(command):
     all_cores = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     command.start("--set", "checkpoint.everySteps=5", env=all_cores).wait_for_step(12)

@@ -37,7 +37,7 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.matrix)])
 def test_an_installed_copy_runs_a_job(tmp_path, tiny_model, chat_file, source):
     environment = tmp_path / "environment"
     venv.create(environment, symlinks=True)

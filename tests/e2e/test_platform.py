@@ -106,6 +106,7 @@ def test_a_secret_in_an_exception_does_not_reach_the_status(cluster_job):
     assert "sabotage" not in str([job.status, job.events])
 
 
+@pytest.mark.matrix
 def test_chained_jobs_that_are_applied_together_run_in_turn(cluster_job):
     parent, child = cluster_job, copy.copy(cluster_job)
     child.name = "child"

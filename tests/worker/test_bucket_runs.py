@@ -48,6 +48,7 @@ def test_stopped_killed_and_refused_at_random_it_equals_the_undisturbed_run(tria
     assert_same_run(trial, undisturbed)
 
 
+@pytest.mark.matrix
 def test_a_server_that_is_away_is_a_named_wait_that_costs_no_step(trial, bucket, undisturbed):
     trial.environment |= bucket.environment
     named, waits = threading.Event(), []
@@ -73,6 +74,7 @@ def test_a_server_that_is_away_is_a_named_wait_that_costs_no_step(trial, bucket,
     assert_same_run(trial, undisturbed)
 
 
+@pytest.mark.matrix
 def test_a_503_is_never_taken_for_damage(trial, gateway, undisturbed):
     saved = trial.attempt(2, 5, send(signal.SIGTERM)).report.checkpoint.step
     gateway.fault = lambda method, path: 503 if f"step-{saved:08}" in path and "rank-00001" in path else None

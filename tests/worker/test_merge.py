@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
@@ -123,7 +124,7 @@ def test_it_comes_with_what_serving_needs_and_no_trace_of_an_adapter(merged):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     assert tokenizer.chat_template
     assert GenerationConfig.from_pretrained(folder).eos_token_id == tokenizer.convert_tokens_to_ids("<|end|>")
-    assert "library_name: transformers" in (folder / "README.md").read_text()
+    assert ModelCard.load(folder / "README.md").data.library_name == "transformers"
     assert not list(folder.glob("adapter*"))
 
 
@@ -150,7 +151,10 @@ def test_a_finished_run_is_merged_without_training_though_the_first_try_is_kille
     trial.sabotage()
     report = trial.finish(2).report
     assert (report.output.merged, report.progress.step) == (str(trial.folder / "merged"), 3)
-    assert files_in(trial.folder / "merged") == files_in(merged.folder / "merged")
+    # Each card names its own run.
+    cards = {"README.md": None}
+    assert files_in(trial.folder / "merged") | cards == files_in(merged.folder / "merged") | cards
+    assert (trial.folder / "merged/README.md").exists()
     del before["result.json"]
     assert before.items() <= files_in(trial.folder).items()
 
