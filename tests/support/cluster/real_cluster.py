@@ -56,8 +56,9 @@ class RealCluster(Cluster):
         return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
 
     @property
-    def leading_operator(self) -> str:
-        return self.get("lease", OPERATOR_RELEASE, self.operator_namespace)["spec"]["holderIdentity"]
+    def leading_operator(self) -> str | None:
+        """None between a leader's leaving and the next one's taking over."""
+        return self.get("lease", OPERATOR_RELEASE, self.operator_namespace)["spec"].get("holderIdentity")
 
     def wait_for_operator(self) -> None:
         self.kubectl("rollout", "status", "deployment", "--timeout=180s", namespace=self.operator_namespace)
