@@ -42,7 +42,7 @@ def test_a_job_outlives_an_upgrade_a_killed_leader_and_an_uninstall(cluster_job,
     stopped_at = time.monotonic()
     cluster.evict(evicted, job.namespace)
     wait_for(lambda: job.status["preemptions"], "the other replica to act", interval=0.5)
-    assert (cluster.leading_operator != leader, time.monotonic() - stopped_at < 20) == (True, True)
+    assert (cluster.leading_operator not in (None, leader), time.monotonic() - stopped_at < 20) == (True, True)
     process.kill()
     job.wait_until(phase="Running", attempt=2)
     replacement = cluster.get("pod", job.members[1], job.namespace)
