@@ -1,5 +1,6 @@
 """output.merge: a whole model that computes what the adapter on its base does."""
 
+import json
 import shutil
 
 import pytest
@@ -152,9 +153,10 @@ def test_a_finished_run_is_merged_without_training_though_the_first_try_is_kille
     report = trial.finish(2).report
     assert (report.output.merged, report.progress.step) == (str(trial.folder / "merged"), 3)
     # Each card names its own run.
-    cards = {"README.md": None}
-    assert files_in(trial.folder / "merged") | cards == files_in(merged.folder / "merged") | cards
-    assert (trial.folder / "merged/README.md").exists()
+    expected = files_in(merged.folder / "merged")
+    other_run = json.loads((merged.folder / "run.json").read_text())["runId"]
+    expected["README.md"] = expected["README.md"].replace(other_run.encode(), report.run_id.encode())
+    assert files_in(trial.folder / "merged") == expected
     del before["result.json"]
     assert before.items() <= files_in(trial.folder).items()
 
