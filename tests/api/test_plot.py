@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 from finetune_operator.cli.main import app
 from finetune_operator.cli.plot_curves import Curves
 from finetune_operator.cli.plot_figure import draw
+from tests.support.cases import in_matrix
 from tests.support.tracked_rank import step, steps
 
 
@@ -53,8 +54,8 @@ def test_a_million_steps_are_drawn_with_few_points_and_keep_their_spike():
     ("name", "start"),
     [
         ("new/plot.png", b"\x89PNG"),
-        pytest.param("plot.SVG", b"<?xml", marks=pytest.mark.matrix),
-        pytest.param("plot.pdf", b"%PDF", marks=pytest.mark.matrix),
+        in_matrix("plot.SVG", b"<?xml", id="svg"),
+        in_matrix("plot.pdf", b"%PDF", id="pdf"),
     ],
 )
 def test_a_running_job_is_drawn_without_its_torn_line(folder, name, start):

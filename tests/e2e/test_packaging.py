@@ -8,6 +8,7 @@ import venv
 
 import pytest
 
+from tests.support.cases import in_matrix
 from tests.support.command import Command
 from tests.support.jobs import ROOT
 
@@ -37,7 +38,7 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("source", [wheel, in_matrix(git_url, id="git_url")])
 def test_an_installed_copy_runs_a_job(tmp_path, tiny_model, chat_file, source):
     environment = tmp_path / "environment"
     venv.create(environment, symlinks=True)

@@ -15,6 +15,7 @@ from finetune_worker.data.batches import micro_batches
 from finetune_worker.data.rows import TokenSequence
 from finetune_worker.errors import JobError
 from finetune_worker.methods.sft import Sft
+from tests.support.cases import in_matrix
 from tests.support.engines import build, on_ranks
 from tests.support.models import EXPERTS, VOCABULARY, byte_tokenizer
 from tests.support.reference import assert_parity, logits, plain_run
@@ -118,9 +119,7 @@ def folders(tiny_model):
     return {family: str(tiny_model(family, **config)) for family, (config, _) in FAMILIES.items()}
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(None, id="full"), pytest.param({}, id="lora", marks=pytest.mark.matrix)]
-)
+@pytest.fixture(scope="module", params=[pytest.param(None, id="full"), in_matrix({}, id="lora")])
 def stepped(request, make_trial, folders):
     return on_ranks(make_trial(lora=request.param), 1, first_steps, folders)[0]
 
