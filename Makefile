@@ -6,7 +6,7 @@ CRD := crds/finetunejob.yaml
 CHART_CRD := charts/finetune-operator/files/finetunejob.yaml
 
 .PHONY: install run test test-all test-fast test-gpu lint format generate soak
-.PHONY: bench-memory bench-recovery bench-goodput bench-stall bench-scale bench-prepare
+.PHONY: bench bench-memory bench-recovery bench-goodput bench-stall bench-scale bench-prepare
 
 install: $(VENV)/installed
 
@@ -37,6 +37,9 @@ test-gpu: install
 
 bench-memory bench-recovery bench-goodput bench-stall bench-scale bench-prepare: bench-%: install
 	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+bench: install
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 soak: install
 	$(BIN)/python -m benchmarks.soak $(ARGS)

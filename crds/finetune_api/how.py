@@ -35,14 +35,14 @@ class Parallelism(Section):
 
 class Strategy(Section):
     type: Literal["auto", "ddp", "fsdp", "deepspeed", "megatron", "megatron-fsdp"] = "auto"
-    """The engine. `auto` is ddp."""
+    """The engine. `auto` is ddp, or fsdp where that would not fit in memory."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """The precision of the passes. `auto` is bf16 on CUDA and fp32 on CPU. Trainable master weights and optimizer
-    moments are always fp32."""
+    """The precision of the passes. `auto` is bf16 on CUDA (fp16 on a GPU without it), and on CPU fp32 unless only bf16
+    fits. Trainable master weights and optimizer moments are always fp32."""
     micro_batch_tokens: Positive | None = None
-    """The most tokens in a forward pass, but never less than one sequence. Absent: 4096 on CUDA, 1024 on CPU."""
+    """The most tokens in a forward pass, but never less than one sequence. Absent: chosen to fit."""
     activation_checkpointing: Literal["auto", "none", "full"] = "auto"
-    """`full` computes each layer again in the backward pass, to save memory. `auto` is none."""
+    """`full` computes each layer again in the backward pass, to save memory. `auto` does if it has to."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What to keep in host memory: the optimizer's state, or the weights too."""
     fsdp: Fsdp = Fsdp()

@@ -41,6 +41,8 @@ class Assignment(Document):
     parent_folder: str | None = None
     # With this set, an empty run folder is a loss and not a fresh start.
     has_checkpoint: bool = False
+    # How far below its first choice `auto` is to go.
+    step_downs: int = 0
 
 
 class Straggler(Document):
@@ -99,6 +101,8 @@ class RunReport(Document):
     stage: Literal["Loading", "Training", "Exporting"] = "Loading"
     run_id: str | None = None
     strategy: str | None = None
+    # `auto` has leaner settings left.
+    can_step_down: bool = False
     data: DataCounts | None = None
     resumption: Resumption | None = None
     progress: Progress | None = None

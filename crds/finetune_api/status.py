@@ -102,6 +102,17 @@ class Group(Document):
     """Whether the attempt's starting point has been entered in lostSteps."""
     notices: int = 0
     """How many of the leader's warnings have become events."""
+    step_downs: int = 0
+    """How far below its first choice `auto` goes in this attempt."""
+    can_step_down: bool = False
+    """Whether the workers have leaner settings left, should they run out of memory."""
+
+
+class SteppedDown(Document):
+    times: int
+    """How often the job has run out of memory and gone on with leaner settings."""
+    under: str
+    """A digest of the fields that decide the memory. Once one is edited, `auto` chooses afresh."""
 
 
 class Clock(Document):
@@ -168,6 +179,8 @@ class Lifecycle(Document):
     """Preemptions since the last new checkpoint or edit."""
     waits: int = 0
     """Tries since then that found storage, the Hub or a node unavailable."""
+    stepped_down: SteppedDown | None = None
+    """What running out of memory has taught."""
     clock: Clock | None = None
     """What goodput is measured from."""
 

@@ -138,6 +138,7 @@ def test_what_the_kubelet_says_is_passed_on():
     assert worker_of(observed({"waiting": {"reason": "ContainerCreating"}})).obstacle is None
     killed = observed({"terminated": {"exitCode": 137, "reason": "OOMKilled", "message": "a log line"}})
     assert "memory limit" in worker_of(killed).exit_description
+    assert worker_of(killed).ran_out_of_memory
     assert final_report(killed) is None
     crashed = observed({"terminated": {"exitCode": 1, "reason": "Error", "message": "a secret"}})
     assert worker_of(crashed).exit_description == "exited with code 1. Its log says why"

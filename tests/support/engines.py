@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from finetune_api.messages import Assignment
-from finetune_worker import auto, strategies
+from finetune_worker import strategies
 from finetune_worker.agent.agent import listen_on
+from finetune_worker.data.batches import micro_batches
 from finetune_worker.group import Group
 from finetune_worker.launch import Launch, Site, die_with_parent
 from finetune_worker.model.blueprint import Blueprint
@@ -23,10 +24,16 @@ _FORKS = multiprocessing.get_context("forkserver")
 LONGEST_SEQUENCE = 200
 
 
-def build(spec, group):
+def build(spec, group, tokens=1000, **hints):
+    chosen = {"type": spec.strategy.type.replace("auto", "ddp"), "micro_batch_tokens": tokens}
+    spec = spec.model_copy(update={"strategy": spec.strategy.model_copy(update=chosen)})
     blueprint = Blueprint(spec, locate(spec.model, Inputs("/", None)))
-    setup = Setup(spec, group, blueprint, auto.dtype(spec.strategy, group.device), LONGEST_SEQUENCE)
-    return strategies.load(auto.engine(spec.strategy))(setup)
+    return strategies.load(spec.strategy.type)(Setup(spec, group, blueprint, LONGEST_SEQUENCE, **hints))
+
+
+def dealt(strategy, rows):
+    batches = micro_batches(rows, strategy.data_rank, strategy.data_size, strategy.max_tokens)
+    return [batch.to(strategy.setup.group.device) for batch in batches]
 
 
 def on_ranks(trial, ranks, work, *arguments, **edits):

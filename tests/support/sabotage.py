@@ -1,5 +1,6 @@
-"""Makes a real rank die, raise or dawdle at a chosen moment. Workers import this as `sitecustomize`, or preload it.
+"""Makes a real rank die, raise, dawdle or run short of memory at a chosen moment.
 
+Workers import this as `sitecustomize`, or preload it.
 The file that SABOTAGE names holds a list of faults. Each has `do`, and `on`: a pattern for the activity that the
 rank begins, or for "writing NAME" with all of that file written and nothing yet published. `rank` is optional.
 """
@@ -7,6 +8,7 @@ rank begins, or for "writing NAME" with all of that file written and nothing yet
 import json
 import os
 import re
+import resource
 import signal
 import threading
 import time
@@ -32,6 +34,9 @@ def _strike(moment):
                     raise ArithmeticError("sabotage")
                 case "block":
                     threading.Event().wait()
+                case {"leave": spare}:
+                    used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+                    resource.setrlimit(resource.RLIMIT_DATA, (used + spare, used + spare))
                 case seconds:
                     time.sleep(seconds)
 

@@ -1,7 +1,9 @@
 """`finetune check`, and the warnings that it shares with a run."""
 
 import json
+import re
 import shutil
+from unittest.mock import ANY
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -32,11 +34,31 @@ def test_json_has_the_counts_and_the_first_rows_in_file_order(check, tmp_path):
     targets = [tokenizer.encode(f"{number}<|end|>") for number in range(2)]
     assert found == {
         **{"rows": 5, "skipped": 1, "truncated": 0, "tokens": 115, "supervisedTokens": 10, "steps": 6},
-        **{"longestSequence": 23, "warnings": []},
+        **{"longestSequence": 23, "warnings": [], "device": "cpu"},
+        **dict.fromkeys(("memoryPerRankBytes", "saveBufferBytes", "checkpointBytes"), ANY),
+        "strategy": {"type": "ddp", "precision": "fp32", "microBatchTokens": 640, "activationCheckpointing": "none"},
         "samples": [{"sequences": [{"ids": context + ids, "labels": [-100] * 21 + ids}]} for ids in targets],
     }
     assert "Skipped chats.jsonl, line 1" in result.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["chats.jsonl", "job.yaml"]
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 8}])
+def test_the_checkpoints_size_is_that_of_a_real_ones_tensors(check, make_trial, lora):
+    trial = make_trial(lora=lora, training={"maxSteps": 1})
+    trial.finish()
+    stored = sum(tensor.nbytes for tensor in load_file(trial.checkpoints[0] / "rank-00000.safetensors").values())
+    assert json.loads(check(ROW, "-o", "json", lora=lora).stdout)["checkpointBytes"] == stored
+
+
+def test_the_estimate_is_shown_for_the_gpus_that_a_job_asks_for_and_the_memory_that_is_given(check):
+    workers = {"resources": {"limits": {"nvidia.com/gpu": 2}}}
+    roomy, tight = (check(ROW, "--memory", size, workers=workers).stdout for size in ("80Gi", "1GB"))
+    assert re.search(
+        r"Memory per rank +1.5 GiB\n.*\nCheckpoint size +0.3 MiB\n\nOn GPUs it would run ddp in bf16", roomy
+    )
+    assert ("does not fit" in roomy, "does not fit" in tight) == (False, True)
+    assert check(ROW, "--memory", "lots").exit_code == 2
 
 
 def test_supervised_text_is_coloured_or_else_bracketed(check):

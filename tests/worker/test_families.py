@@ -11,12 +11,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from finetune_worker.data.batches import micro_batches
 from finetune_worker.data.rows import TokenSequence
 from finetune_worker.errors import JobError
 from finetune_worker.methods.sft import Sft
 from tests.support.cases import in_matrix
-from tests.support.engines import build, on_ranks
+from tests.support.engines import build, dealt, on_ranks
 from tests.support.models import EXPERTS, VOCABULARY, byte_tokenizer
 from tests.support.reference import assert_parity, logits, plain_run
 
@@ -109,7 +108,7 @@ def first_steps(spec, group, folders):
         except JobError as refusal:
             results[name] = None, str(refusal)
             continue
-        batches = micro_batches(rows, 0, 1, 1000 * strategy.packs, group.device)
+        batches = dealt(strategy, rows)
         results[name] = strategy.accumulate(batches, Sft().loss_function(rows)).item(), log.getvalue()
     return results
 

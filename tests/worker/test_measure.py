@@ -7,11 +7,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from finetune_worker.data.batches import micro_batches
 from finetune_worker.data.rows import TokenSequence
 from finetune_worker.methods.sft import Sft
 from tests.support.cases import first_of_kind, in_matrix
-from tests.support.engines import build, on_ranks
+from tests.support.engines import build, dealt, on_ranks
 from tests.support.models import EXPERTS, VOCABULARY
 
 ENGINES = ("deepspeed", "megatron", "megatron_fsdp")
@@ -54,10 +53,7 @@ def half_predictable(model):
 
 
 def three_steps(spec, group, sequences, measures):
-    strategy, rows = build(spec, group), [[TokenSequence.of(*sequence)] for sequence in sequences]
-
-    def dealt(rows):
-        return micro_batches(rows, strategy.data_rank, strategy.data_size, 13 * strategy.packs, group.device)
+    strategy, rows = build(spec, group, tokens=13), [[TokenSequence.of(*sequence)] for sequence in sequences]
 
     def state():
         return hashlib.sha256(b"".join(box.view.cpu().numpy().tobytes() for box in held)).hexdigest()
@@ -76,8 +72,8 @@ def three_steps(spec, group, sequences, measures):
         before = state()
         torch.manual_seed(step)
         if measures:
-            measured.append(strategy.measure(dealt(rows), sums).cpu().numpy())
-        loss = strategy.accumulate(dealt(rows[step:]), Sft().loss_function(rows[step:]))
+            measured.append(strategy.measure(dealt(strategy, rows), sums).cpu().numpy())
+        loss = strategy.accumulate(dealt(strategy, rows[step:]), Sft().loss_function(rows[step:]))
         trained.append((loss.item(), strategy.update(0.01, 1.0)))
     held = strategy.state()
     return measured, trained, state()

@@ -12,7 +12,7 @@ from transformers import get_scheduler
 from finetune_api.spec import Spec
 from finetune_api.what import Training
 from finetune_worker.boxes import Box, flat_range
-from finetune_worker.data.batches import micro_batches
+from finetune_worker.data.batches import MicroBatch, micro_batches
 from finetune_worker.data.order import Order
 from finetune_worker.data.rows import TokenSequence
 from finetune_worker.model import head
@@ -66,15 +66,35 @@ def test_the_rate_is_that_of_transformers_scheduler(name, warmup, steps):
 @given(lengths=st.lists(st.integers(2, 30), min_size=1, max_size=20), ranks=st.integers(1, 5), limit=st.integers(0, 60))
 def test_each_target_is_in_one_pass_and_all_ranks_run_as_many(lengths, ranks, limit):
     rows = [[TokenSequence.of([index] * length, [True] * length)] for index, length in enumerate(lengths)]
-    shares = [micro_batches(rows, rank, ranks, limit, torch.device("cpu")) for rank in range(ranks)]
+    shares = [micro_batches(rows, rank, ranks, limit) for rank in range(ranks)]
     batches = [batch for share in shares for batch in share if batch.weight]
-    tokens = [sum(len(batch.ids) for batch in share if batch.weight) for share in shares]
+    tokens = [
+        sum(len(batch.targets) + len(batch.layout.lengths) for batch in share if batch.weight) for share in shares
+    ]
 
     assert len({len(share) for share in shares}) == 1
     assert Counter(torch.cat([b.targets for b in batches]).tolist()) == {i: n - 1 for i, n in enumerate(lengths)}
     assert all(torch.equal(batch.ids[batch.predictors], batch.targets) for batch in batches)
-    assert all(len(batch.ids) <= limit or len(batch.lengths) == 1 for batch in batches)
+    assert all(len(batch.ids) <= limit or len(batch.layout.lengths) == 1 for batch in batches)
     assert max(tokens) - min(tokens) <= max(lengths)
+
+
+tokens_and_marks = st.lists(st.tuples(st.sampled_from([0, 1, 256]), st.booleans()), min_size=2, max_size=8)
+
+
+@given(st.lists(tokens_and_marks.filter(lambda pairs: any(mark for _, mark in pairs[1:])), min_size=1, max_size=6))
+def test_a_packed_pass_has_each_beginning_once_and_nothing_after_the_last_prediction(marked):
+    sequences = [TokenSequence.of(*map(list, zip(*pairs, strict=True))) for pairs in marked]
+    batch = MicroBatch.of(sequences, packed=True)
+    seen = [part.tolist() for part in batch.layout.spread(batch.ids).split(batch.layout.lengths)]
+    beginnings = [tuple(ids[: end + 1]) for ids in seen for end in range(len(ids))]
+    contexts = [beginnings[place] for place in batch.layout.fold(torch.arange(len(beginnings)))]
+    wanted = [(tuple(s.ids[:place]), s.ids[place]) for s in sequences for place in s.supervised.nonzero()[0]]
+
+    assert [len(ids) for ids in seen] == [max(2, s.supervised.nonzero()[0][-1]) for s in sequences]
+    assert [(contexts[place], target) for place, target in zip(batch.predictors, batch.targets, strict=True)] == wanted
+    assert batch.positions.tolist() == [len(context) - 1 for context in contexts]
+    assert len(contexts) == len(set(contexts)) or len(set(contexts)) > 0.97 * len(contexts)
 
 
 @given(shape=shapes, limit=st.integers(1, 30), data=st.data())

@@ -4,15 +4,20 @@ import logging
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NoReturn
 
 from finetune_api.messages import MAX_MESSAGE_LENGTH, MAX_NOTICES, Notice
 from finetune_api.status import SavedCheckpoint
-from finetune_worker import auto, heartbeat, host_memory, methods, strategies
+from finetune_worker import heartbeat, host_memory, methods, strategies
+from finetune_worker.auto.at_hand import Hardware
+from finetune_worker.auto.estimate import Ranks
+from finetune_worker.auto.plan import Plan, plan
+from finetune_worker.auto.sizes import Sizes
 from finetune_worker.data.dataset import Dataset, held_out
 from finetune_worker.data.order import Order
+from finetune_worker.data.steps import Steps
 from finetune_worker.errors import JobError
 from finetune_worker.evaluation import Evaluator
 from finetune_worker.gate import Gate
@@ -34,7 +39,7 @@ from finetune_worker.run_folder.result import Result
 from finetune_worker.run_folder.retention import Retention
 from finetune_worker.run_folder.snapshots import Snapshots
 from finetune_worker.run_folder.store import Store
-from finetune_worker.seam import Setup, Strategy
+from finetune_worker.seam import Method, Setup, Strategy
 from finetune_worker.tracking import Trackers
 
 log = logging.getLogger(__name__)
@@ -79,10 +84,11 @@ class Attempt:
                 self._warn("DataWarning", warning)
             if more := run.data.warnings[_DATA_NOTICES:]:
                 self._warn("DataWarning", f"The leader's log has {len(more)} more. `finetune check` shows them too.")
+        method = methods.create(self.launch.spec)
         with heartbeat.while_data_moves("loading the model"):
-            strategy = self._build(run)
+            strategy = self._build(run, method)
         heartbeat.begin("loading a checkpoint")
-        loop = self._resume(strategy, run, fence)
+        loop = self._resume(strategy, method, run, fence)
         # Until here a signal has killed the rank at once, as there was nothing to save.
         if not isinstance(loop.recorder, LeadRecorder):
             return Rescue(loop, self.leave).run()
@@ -113,7 +119,7 @@ class Attempt:
         checkpoints.shelf.prune(checkpoints.newest, recorder.history())
         result = Result(
             run_id=run.identity.run_id,
-            strategy=auto.engine(self.launch.spec.strategy),
+            strategy=loop.strategy.setup.spec.strategy.type,
             data=run.data.counts,
             progress=recorder.progress,
             evaluation=recorder.evaluation,
@@ -146,19 +152,32 @@ class Attempt:
         spec, inputs = self.launch.spec, Inputs.of(self.launch, self.store.patience)
         return Blueprint(spec, locate(spec.model, inputs, run.identity.pins_for(spec)), run.identity.ties_as_configured)
 
-    def _build(self, run: OpenRun) -> Strategy:
-        spec, group = self.launch.spec, self.group
-        engine, dtype = auto.engine(spec.strategy), auto.dtype(spec.strategy, group.device)
-        self.announce(strategy=engine, data=run.data.counts)
-        log.info("Loading the model for %s on %d %s ranks, in %s.", engine, group.size, group.device.type, dtype)
-        strategy = strategies.load(engine)
-        if strategy.shards_weights(spec.strategy):
-            host_memory.return_freed_blocks(group.device)
-        blueprint = self._blueprint(run)
+    def _build(self, run: OpenRun, method: Method) -> Strategy:
+        group, blueprint = self.group, self._blueprint(run)
         require_embeddings_for(run.data.largest_id, blueprint.config, blueprint.files)
-        return strategy(Setup(spec, group, blueprint, dtype, run.data.longest_sequence))
+        chosen = self._plan(Sizes.of(blueprint.outline, self.launch.spec, run.data))
+        spec = self.launch.spec.model_copy(update={"strategy": chosen.settings})
+        self.announce(strategy=spec.strategy.type, data=run.data.counts, can_step_down=chosen.can_step_down)
+        log.info("Loading the model on %d %s ranks, for %s", group.size, group.device.type, chosen.reason)
+        if group.leads and not chosen.fits:
+            self._warn("MemoryShort", f"The job may run out of memory under {chosen.reason}")
+        strategy = strategies.load(spec.strategy.type)
+        if group.device.type == "cpu":
+            host_memory.tune(lean=strategy.shards_weights(spec.strategy) or self.launch.assignment.step_downs > 0)
+        hints = method.weighs_targets_equally, chosen.keeps_whole_gradients
+        return strategy(Setup(spec, group, blueprint, run.data.longest_sequence, *hints))
 
-    def _resume(self, strategy: Strategy, run: OpenRun, fence: Fence) -> Loop:
+    def _plan(self, sizes: Sizes) -> Plan:
+        """The same on every rank: for the one with the least memory."""
+        launch, control = self.launch, self.group.control
+        everyone = control.exchange(Hardware.of(self.group.device, launch.ranks_on_host))
+        hardware = replace(
+            min(everyone, key=lambda own: own.memory or 0), has_bf16=all(own.has_bf16 for own in everyone)
+        )
+        ranks = Ranks(launch.assignment.nodes, launch.spec.workers.processes)
+        return plan(launch.spec.strategy, sizes, ranks, hardware, launch.assignment.step_downs)
+
+    def _resume(self, strategy: Strategy, method: Method, run: OpenRun, fence: Fence) -> Loop:
         spec, assignment, group, store = self.launch.spec, self.launch.assignment, self.group, self.store
         trainable = strategy.setup.blueprint.trainable
         checkpoints = Checkpoints(
@@ -181,11 +200,10 @@ class Attempt:
             if group.leads
             else Recorder(history, assignment.attempt, run.writer)
         )
-        tokens, gate = auto.micro_batch_tokens(spec.strategy, group.device), Gate(position.step)
+        steps = Steps(dataset, order, strategy.data_rank, strategy.data_size, strategy.max_tokens)
         eval_rows = held_out(store, run.identity.data_key, run.data)
-        evaluator = Evaluator(strategy, eval_rows, order.total_steps, tokens) if eval_rows else None
-        method = methods.create(spec)
-        return Loop(strategy, method, dataset, order, tokens, checkpoints, recorder, position, gate, evaluator)
+        evaluator = Evaluator(strategy, eval_rows, order.total_steps) if eval_rows else None
+        return Loop(strategy, method, steps, checkpoints, recorder, position, Gate(position.step), evaluator)
 
     def _keep_traceback(self, error: Exception, fence: Fence) -> None:
         """A pod's log goes with the pod."""

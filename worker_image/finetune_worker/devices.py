@@ -15,10 +15,7 @@ log = logging.getLogger(__name__)
 
 def claim_device(launch: Launch) -> tuple[torch.device, str]:
     """Returns this rank's device and the backend for its tensors."""
-    if launch.site.single_host:
-        index, neighbours = launch.rank, launch.world_size
-    else:
-        index, neighbours = launch.local_rank, launch.spec.workers.processes
+    index, neighbours = launch.rank if launch.site.single_host else launch.local_rank, launch.ranks_on_host
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, _usable_cores() // neighbours))
     if not torch.cuda.is_available():

@@ -4,6 +4,11 @@ from typing import ClassVar, Literal
 
 from finetune_api.messages import MAX_MESSAGE_LENGTH, Outcome
 
+MEMORY_ADVICE = (
+    "Lower strategy.microBatchTokens, set strategy.activationCheckpointing: full, shard the model with "
+    "strategy.type: fsdp, or leave those to auto. If it has tried them all, add memory or nodes."
+)
+
 
 class JobError(Exception):
     """The class's name is the reason shown in the job's status."""

@@ -21,7 +21,6 @@ class Evaluator:
     strategy: Strategy
     dataset: Dataset
     total_steps: int
-    micro_batch_tokens: int
 
     def is_due(self, step: int) -> bool:
         every = self.strategy.setup.spec.evaluation.every_steps
@@ -38,11 +37,10 @@ class Evaluator:
         sums, tokens = torch.zeros(2, dtype=torch.float64, device=group.device), 0
         # A step's worth at a time, which is known to fit.
         size = max(strategy.setup.spec.training.batch_size, strategy.data_size)
-        max_tokens = self.micro_batch_tokens if strategy.packs else 0
         for start in range(0, len(self.dataset), size):
             rows = [self.dataset[index] for index in range(start, min(start + size, len(self.dataset)))]
-            batches = micro_batches(rows, strategy.data_rank, strategy.data_size, max_tokens, group.device)
-            sums += strategy.measure(batches, measure).to(sums)
+            batches = micro_batches(rows, strategy.data_rank, strategy.data_size, strategy.max_tokens)
+            sums += strategy.measure([batch.to(group.device) for batch in batches], measure).to(sums)
             tokens += sum(map(count_supervised, rows))
         loss, accuracy = (total / tokens for total in group.totals(sums))
         if not math.isfinite(loss):

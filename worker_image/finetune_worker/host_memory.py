@@ -1,18 +1,18 @@
-"""Keeps a sharded engine's resident memory on the CPU close to what it is really using."""
+"""Tells glibc what to do with the tensors that a pass on the CPU frees."""
 
 import ctypes
 
-import torch
-
-_M_MMAP_THRESHOLD = -3
-_LARGE_BYTES = 2**17
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_SMALLEST_BYTES, _LARGEST_BYTES, _NEVER = 2**17, 2**25, 2**31 - 1
 
 
-def return_freed_blocks(device: torch.device) -> None:
-    """From now on a large block goes back to the system when it is freed.
+def tune(lean: bool) -> None:
+    """A `lean` process hands each large block back to the system. Any other keeps them for the next pass.
 
-    Left alone, glibc keeps blocks of up to 32 MB for reuse, and layers that are gathered and released again and again
-    leave it holding about one copy of the model.
+    Fresh pages cost a fault each. But layers that are gathered and released again and again would leave glibc holding
+    about one copy of the model.
     """
-    if device.type == "cpu" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _SMALLEST_BYTES if lean else _LARGEST_BYTES)
+        if not lean:
+            mallopt(_M_TRIM_THRESHOLD, _NEVER)

@@ -47,6 +47,10 @@ class Launch:
     def world_size(self) -> int:
         return self.assignment.nodes * self.spec.workers.processes
 
+    @property
+    def ranks_on_host(self) -> int:
+        return self.world_size if self.site.single_host else self.spec.workers.processes
+
 
 @dataclass(frozen=True)
 class Beat:

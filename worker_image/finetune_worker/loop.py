@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from finetune_worker import heartbeat, seeds
-from finetune_worker.data.batches import MicroBatch, micro_batches
-from finetune_worker.data.dataset import Dataset
-from finetune_worker.data.order import Order
+from finetune_worker.data.batches import MicroBatch
+from finetune_worker.data.steps import Steps
 from finetune_worker.errors import Diverged
 from finetune_worker.evaluation import Evaluator
 from finetune_worker.gate import Gate
@@ -43,9 +42,7 @@ class Position:
 class Loop:
     strategy: Strategy
     method: Method
-    dataset: Dataset
-    order: Order
-    micro_batch_tokens: int
+    steps: Steps
     checkpoints: Checkpoints
     recorder: Recorder
     at: Position
@@ -57,7 +54,7 @@ class Loop:
         """Trains to the end, or until any rank is asked to stop. Either way its last step is saved. True at the end."""
         stopping = save_is_due = False
         try:
-            while self.at.step < self.order.total_steps and not stopping:
+            while self.at.step < self.steps.total and not stopping:
                 if save_is_due:
                     self.checkpoints.save_in_background(self.mark())
                 self._evaluate()
@@ -67,7 +64,7 @@ class Loop:
             self.recorder.close()
             raise
         self.checkpoints.save(self.mark())
-        if finished := self.at.step >= self.order.total_steps:
+        if finished := self.at.step >= self.steps.total:
             self._evaluate()
         self.recorder.close()
         return finished
@@ -99,9 +96,7 @@ class Loop:
         self.gate.begin(step)
         heartbeat.begin(f"training step {step}")
         torch.manual_seed(seeds.derive("step", spec.training.seed, step, strategy.data_rank))
-        rows = [self.dataset[index] for index in self.order.rows_of(step)]
-        max_tokens = self.micro_batch_tokens if strategy.packs else 0
-        batches = micro_batches(rows, strategy.data_rank, strategy.data_size, max_tokens, group.device)
+        rows, batches = self.steps.take(step)
         loss_of = self.method.loss_function(rows)
 
         def scaled_loss(log_probs: Tensor, batch: MicroBatch) -> Tensor:
@@ -109,14 +104,14 @@ class Loop:
             self.gate.pause_if_closed_to(step)
             return loss_of(log_probs, batch) * scale
 
-        share = strategy.accumulate(batches, scaled_loss)
+        share = strategy.accumulate([batch.to(group.device) for batch in batches], scaled_loss)
         # The flags travel with the loss, so that all ranks act on them after the same step.
         save_is_due = self.checkpoints.is_due(step) and group.leads
         loss, flags = group.sum(share / scale, [self.stop_requested.is_set(), save_is_due])
         with self.gate.updating(step):
             if not math.isfinite(loss):
                 raise _diverged("loss", loss, step)
-            rate = learning_rate(spec, step, self.order.total_steps)
+            rate = learning_rate(spec, step, self.steps.total)
             norm = strategy.update(rate, scale)
             self.checkpoints.note_update()
             if updated := math.isfinite(norm):

@@ -3,6 +3,7 @@
 import faulthandler
 import logging
 import os
+import re
 import signal
 import socket
 import sys
@@ -17,7 +18,7 @@ import torch
 from finetune_api.messages import MAX_MESSAGE_LENGTH, Outcome
 from finetune_worker import heartbeat, places
 from finetune_worker.attempt import Attempt
-from finetune_worker.errors import JobError, first_line
+from finetune_worker.errors import MEMORY_ADVICE, JobError, first_line
 from finetune_worker.group import Group, collectives_begun, lost_a_peer
 from finetune_worker.launch import (
     DRAIN,
@@ -36,6 +37,11 @@ from finetune_worker.recorder import progress_log
 from finetune_worker.run_folder import identity
 
 log = logging.getLogger(__name__)
+
+# torch's allocator for the CPU, the system, C++, CUDA's libraries, and Python when a thread gets no stack.
+_NO_MEMORY = re.compile(
+    "can't allocate memory|Cannot allocate memory|bad_alloc|out of memory|_STATUS_ALLOC_FAILED|can't start new thread"
+)
 
 
 class _Link:
@@ -114,11 +120,8 @@ def _outcome_of(error: Exception, rank: int) -> Outcome:
         message = f"Rank {rank} lost its connection to another rank: {first_line(error)}"
         return Outcome(kind="PeerLost", reason="ConnectionLost", message=message)
     log.error("Rank %d failed.", rank, exc_info=error)
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-        message = (
-            f"Rank {rank} ran out of memory. Lower strategy.microBatchTokens, set strategy.activationCheckpointing: "
-            f"full, or shard the model with strategy.type: fsdp. {first_line(error)}"
-        )
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or _NO_MEMORY.search(str(error)):
+        message = f"Rank {rank} ran out of memory. {MEMORY_ADVICE} {first_line(error)}"
         return Outcome(kind="Failed", reason="OutOfMemory", message=message)
     where = next(reversed(getattr(error, "__notes__", [])), "")
     message = f"Rank {rank} raised {type(error).__name__}: {first_line(error).rstrip('.')}. {where}".strip()

@@ -15,6 +15,8 @@ from finetune_worker.data.rows import Row
 from finetune_worker.group import Group
 from finetune_worker.model.blueprint import Blueprint
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 # Takes the fp32 log-probability of each of a micro-batch's targets, and gives its share of the step's loss.
 LossFunction = Callable[[Tensor, MicroBatch], Tensor]
 # Takes each target's fp32 log-probability and whether it is the likeliest token. Gives a vector of sums.
@@ -24,6 +26,9 @@ Measure = Callable[[Tensor, Tensor, MicroBatch], Tensor]
 class Method(ABC):
     """An objective."""
 
+    # Whether a micro-batch's loss is always a multiple of the sum of its log-probabilities.
+    weighs_targets_equally = False
+
     @abstractmethod
     def loss_function(self, rows: Sequence[Row]) -> LossFunction:
         """For the step made of these rows. Its values add up to the loss over the micro-batches of all ranks."""
@@ -31,12 +36,20 @@ class Method(ABC):
 
 @dataclass(frozen=True)
 class Setup:
+    # With `auto` resolved.
     spec: Spec
     group: Group
     blueprint: Blueprint
-    # Of the passes. Trainable master weights, their summed gradients and their moments are always fp32.
-    dtype: torch.dtype
     longest_sequence: int
+    # As the method says.
+    weighs_targets_equally: bool = False
+    # Whether an engine that shards gradients has room to keep them whole through a step, and reduce them once.
+    keeps_whole_gradients: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the passes. Trainable master weights, their summed gradients and their moments are always fp32."""
+        return DTYPES[self.spec.strategy.precision]
 
     @property
     def checkpoints_activations(self) -> bool:
@@ -55,6 +68,11 @@ class Strategy(ABC):
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.data_rank, self.data_size = setup.group.rank, setup.group.size
+
+    @property
+    def max_tokens(self) -> int:
+        """For `micro_batches`."""
+        return (self.setup.spec.strategy.micro_batch_tokens or 0) if self.packs else 0
 
     @staticmethod
     def shards_weights(settings: how.Strategy) -> bool:

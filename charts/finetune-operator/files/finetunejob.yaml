@@ -470,7 +470,7 @@ spec:
                 properties:
                   type:
                     default: auto
-                    description: The engine. `auto` is ddp.
+                    description: The engine. `auto` is ddp, or fsdp where that would not fit in memory.
                     enum:
                     - auto
                     - ddp
@@ -481,7 +481,7 @@ spec:
                     type: string
                   precision:
                     default: auto
-                    description: The precision of the passes. `auto` is bf16 on CUDA and fp32 on CPU. Trainable master weights and optimizer moments are always fp32.
+                    description: The precision of the passes. `auto` is bf16 on CUDA (fp16 on a GPU without it), and on CPU fp32 unless only bf16 fits. Trainable master weights and optimizer moments are always fp32.
                     enum:
                     - auto
                     - bf16
@@ -492,10 +492,10 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'The most tokens in a forward pass, but never less than one sequence. Absent: 4096 on CUDA, 1024 on CPU.'
+                    description: 'The most tokens in a forward pass, but never less than one sequence. Absent: chosen to fit.'
                   activationCheckpointing:
                     default: auto
-                    description: '`full` computes each layer again in the backward pass, to save memory. `auto` is none.'
+                    description: '`full` computes each layer again in the backward pass, to save memory. `auto` does if it has to.'
                     enum:
                     - auto
                     - none
@@ -1135,6 +1135,14 @@ spec:
                         default: 0
                         description: How many of the leader's warnings have become events.
                         type: integer
+                      stepDowns:
+                        default: 0
+                        description: How far below its first choice `auto` goes in this attempt.
+                        type: integer
+                      canStepDown:
+                        default: false
+                        description: Whether the workers have leaner settings left, should they run out of memory.
+                        type: boolean
                     required:
                     - members
                     - leader
@@ -1210,6 +1218,19 @@ spec:
                     default: 0
                     description: Tries since then that found storage, the Hub or a node unavailable.
                     type: integer
+                  steppedDown:
+                    properties:
+                      times:
+                        description: How often the job has run out of memory and gone on with leaner settings.
+                        type: integer
+                      under:
+                        description: A digest of the fields that decide the memory. Once one is edited, `auto` chooses afresh.
+                        type: string
+                    required:
+                    - times
+                    - under
+                    type: object
+                    description: What running out of memory has taught.
                   clock:
                     properties:
                       since:

@@ -6,17 +6,19 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from pydantic import ByteSize, TypeAdapter
 from rich.console import Console
 from rich.text import Text
 
 from finetune_operator.cli.arguments import FAILED, JobFile, Output, Overrides, job_from, refuse, require_worker
 
 if TYPE_CHECKING:
+    from finetune_worker.auto.forecast import Forecast
     from finetune_worker.data.preview import Preview
     from finetune_worker.data.rows import TokenSequence
 
@@ -26,6 +28,14 @@ _SUPERVISED_STYLE, _OPEN, _CLOSE = "green", "⟦", "⟧"
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+def _size(text: str) -> ByteSize:
+    with suppress(ValueError):
+        # Kubernetes writes 80Gi for 80GiB.
+        if size := TypeAdapter(ByteSize).validate_python(f"{text}B" if text.endswith("i") else text):
+            return size
+    raise typer.BadParameter(f"{text} is not a size, such as 80Gi or 24GB.")
+
+
 def check(
     file: JobFile,
     overrides: Overrides = None,
@@ -33,9 +43,13 @@ def check(
     storage: Annotated[
         Path, typer.Option(metavar="DIR", help="Where the run folder of model.fromJob is, as for `run`.")
     ] = Path("runs"),
+    memory: Annotated[
+        ByteSize | None,
+        typer.Option(parser=_size, metavar="SIZE", help="Plan for ranks with this much memory each, such as 80Gi."),
+    ] = None,
     output: Output = None,
 ) -> None:
-    """Read a job's data without loading weights, and show what would be trained."""
+    """Read a job's data without loading weights, and show what would be trained and the memory that it would take."""
     job = job_from(file, overrides)
     require_worker("Checking a job")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -44,7 +58,7 @@ def check(
 
     try:
         with _log_on_stderr():
-            found = preview(job, file.absolute().parent, storage.absolute(), show)
+            found = preview(job, file.absolute().parent, storage.absolute(), show, memory)
     except JobError as error:
         refuse(_printable(f"{type(error).__name__}: {error}"), FAILED)
     if output:
@@ -87,7 +101,19 @@ def _as_json(found: "Preview") -> dict[str, Any]:
         "longestSequence": summary.longest_sequence,
         "steps": found.steps,
         "warnings": summary.warnings,
+        **(_forecast_as_json(found.forecast) if found.forecast else {}),
         "samples": [{"sequences": [labelled(sequence) for sequence in row]} for row in found.rows],
+    }
+
+
+def _forecast_as_json(forecast: "Forecast") -> dict[str, Any]:
+    chosen = {"type", "precision", "micro_batch_tokens", "activation_checkpointing"}
+    return {
+        "device": forecast.plan.estimate.device,
+        "strategy": forecast.plan.settings.model_dump(include=chosen),
+        "memoryPerRankBytes": forecast.plan.estimate.training,
+        "saveBufferBytes": forecast.plan.estimate.save_buffer,
+        "checkpointBytes": forecast.checkpoint_bytes,
     }
 
 
@@ -117,6 +143,20 @@ def _show(found: "Preview") -> None:
     for name, figure in figures.items():
         if figure is not None:
             console.print(f"{name:<18}{figure:>14,}")
+    if found.forecast:
+        _show_forecast(console, found.forecast)
+
+
+def _show_forecast(console: Console, forecast: "Forecast") -> None:
+    from finetune_worker.auto.plan import in_units
+
+    plan = forecast.plan
+    console.print(f"{'Memory per rank':<18}{in_units(plan.estimate.training):>14}")
+    console.print(f"{'Buffer for saves':<18}{in_units(plan.estimate.save_buffer):>14} more, in host memory")
+    console.print(f"{'Checkpoint size':<18}{in_units(forecast.checkpoint_bytes):>14}", end="\n\n")
+    console.print(f"On {'GPUs' if plan.estimate.device == 'cuda' else 'CPU'} it would run {plan.reason}")
+    if not plan.fits:
+        console.print("That does not fit.", style="yellow")
 
 
 def _rendered(sequence: "TokenSequence", tokenizer: Any, has_colour: bool) -> Text:

@@ -42,6 +42,7 @@ def _orders(job: FineTuneJob, status: Status, group: Group, seen: Seen) -> list[
         leader=group.leader,
         run_id=status.run_id,
         has_checkpoint=status.checkpoint is not None,
+        step_downs=group.step_downs,
     )
     return [Assign(name, order.model_copy(update={"node_rank": place})) for place, name in behind]
 

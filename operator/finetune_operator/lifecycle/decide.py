@@ -10,6 +10,7 @@ from finetune_operator.lifecycle import (
     budget,
     ending,
     gang,
+    memory,
     parent,
     phases,
     progress,
@@ -69,7 +70,7 @@ def _hold(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> Cause 
 
 
 def _supervise(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> list[Event]:
-    if not status.lifecycle.group:
+    if not (group := status.lifecycle.group):
         return _charge_idle_exits(job, status, seen, now)
     if ending.has_succeeded(job, status, seen):
         status.phase, status.lifecycle.group, status.lifecycle.setback = "Succeeded", None, None
@@ -78,7 +79,7 @@ def _supervise(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> l
     if not verdict:
         return _charge_idle_exits(job, status, seen, now)
     status.lifecycle.group = None
-    events = budget.charge(job, status, verdict.cause, now)
+    events = memory.step_down(job, status, group, verdict.cause) or budget.charge(job, status, verdict.cause, now)
     for name in verdict.silent:
         suspects.note_silence(status, seen.workers[name], now)
     roster.vacate(job, status, verdict.lost)
@@ -114,6 +115,7 @@ def _start_attempt(job: FineTuneJob, status: Status, seen: Seen, now: datetime) 
         leader=f"{seen.workers[members[0]].address}:{leader.rendezvous_port}",
         what=job.spec.what_digest,
         how=job.spec.how_digest,
+        step_downs=memory.step_downs(job, status),
     )
     status.attempt += 1
     status.world_size = len(members) * job.spec.workers.processes

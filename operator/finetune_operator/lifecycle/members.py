@@ -7,6 +7,7 @@ from typing import Literal
 
 from finetune_api.messages import Outcome, Report
 from finetune_api.status import Cause
+from finetune_operator.lifecycle.memory import OUT_OF_MEMORY
 from finetune_operator.lifecycle.seen import Seen, Worker
 
 # Only a presumption: the kubelet signals a pod first, and says that it evicted it for its own use once it has exited.
@@ -89,7 +90,8 @@ def departure(name: str, seen: Seen) -> Cause | None:
     if (report and report.terminating) or worker.exit_code == 128 + SIGTERM:
         return Cause(kind="Preemption", reason=TERMINATED, message=f"Worker {name} was told to terminate.")
     if worker.state == "exited":
-        return Cause(kind="Failure", reason="WorkerExited", message=f"Worker {name} {worker.exit_description}.")
+        reason = OUT_OF_MEMORY if worker.ran_out_of_memory else "WorkerExited"
+        return Cause(kind="Failure", reason=reason, message=f"Worker {name} {worker.exit_description}.")
     return None
 
 

@@ -32,6 +32,9 @@ def absorb(job: FineTuneJob, status: Status, seen: Seen, now: datetime) -> list[
             status.lifecycle.saved_at = now.replace(microsecond=0)
         status.checkpoint = saved
     report, group = leaders_report(job, status, seen), status.lifecycle.group
+    # It is kept, since a container that is killed for its memory leaves no report.
+    if group and any(each.run.can_step_down for each in members_reports(job, status, seen)):
+        group.can_step_down = True
     if not report or not group:
         return []
     run, events = report.run, []

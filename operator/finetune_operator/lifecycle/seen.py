@@ -36,6 +36,7 @@ class Worker:
     exit_code: int | None = None
     # Completes "Worker NAME …".
     exit_description: str = "exited"
+    ran_out_of_memory: bool = False
     # Another container runs in its pod, which keeps the pod's GPUs taken.
     has_sidecar: bool = False
     # The Kueue pod group that the operator has put it in.

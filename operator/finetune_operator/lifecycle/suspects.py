@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 
 from finetune_api.status import Cause, Status, Suspect
 from finetune_operator.lifecycle.decision import Event
+from finetune_operator.lifecycle.memory import OUT_OF_MEMORY
 from finetune_operator.lifecycle.seen import Seen, Worker
 
 # With the default maxFailures, that leaves one try on another node.
@@ -15,7 +16,7 @@ _UNTIL_TAINTED = timedelta(minutes=2)
 PATIENCE = timedelta(seconds=90)
 _MOST = 16
 # These would happen on any node.
-_NOT_THE_NODES_FAULT = ("OutOfMemory", "Evicted")
+_NOT_THE_NODES_FAULT = (OUT_OF_MEMORY, "Evicted")
 
 
 def avoided(status: Status, now: datetime) -> tuple[str, ...]:

@@ -36,6 +36,7 @@ def worker_of(pod: Manifest) -> Worker:
         obstacle=_obstacle(metadata, status),
         exit_code=_container_state(status).get("terminated", {}).get("exitCode"),
         exit_description=_exit_description(status),
+        ran_out_of_memory=_container_state(status).get("terminated", {}).get("reason") == "OOMKilled",
         has_sidecar=any(
             entry["name"] != CONTAINER and "running" in entry["state"] for entry in status.get("containerStatuses", ())
         ),

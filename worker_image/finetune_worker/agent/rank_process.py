@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 
 from finetune_api.messages import Outcome, Straggler
+from finetune_worker.errors import MEMORY_ADVICE
 from finetune_worker.launch import ABORT, DRAIN, Launch
 
 _FORKS = multiprocessing.get_context("forkserver")
@@ -57,13 +58,16 @@ class RankProcess:
             collectives=self.collectives,
         )
 
-    def outcome_of_exit(self) -> Outcome:
+    def outcome_of_exit(self, kernel_has_killed: bool) -> Outcome:
         code = self.process.exitcode or 0
         if code in (-DRAIN, -ABORT):
             return Outcome(kind="Stopped")
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        hint = " If nobody killed it, the node or the container ran out of memory." * (code == -signal.SIGKILL)
         where = f" while {self.activity}" if self.activity else ""
+        if code == -signal.SIGKILL and kernel_has_killed:
+            message = f"The kernel killed rank {self.number}{where}, for lack of memory. {MEMORY_ADVICE}"
+            return Outcome(kind="Failed", reason="OutOfMemory", message=message)
+        hint = " If nobody killed it, the node or the container ran out of memory." * (code == -signal.SIGKILL)
         message = f"Rank {self.number} {how}{where}.{hint}"
         # NCCL aborts a rank whose peer has gone. It still counts as a failure if no other rank has a better reason.
         return Outcome(kind="PeerLost" if code == -signal.SIGABRT else "Failed", reason="Crashed", message=message)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from finetune_api.messages import Outcome, RunReport, Straggler
+from finetune_worker.agent.oom_kills import OomKills
 from finetune_worker.agent.rank_process import RankProcess
 from finetune_worker.launch import ABORT, DRAIN, SHOW_STACK, Announcement, Beat, Launch, Pulse
 
@@ -37,6 +38,7 @@ class Ranks:
         self._abort_at = self._kill_at = math.inf
         self._hang: Outcome | None = None
         self._straggler: Straggler | None = None
+        self._oom_kills = OomKills()
 
     @property
     def pids(self) -> list[int]:
@@ -59,6 +61,7 @@ class Ranks:
             if self._listener:
                 self._listener.close()
             while running := [rank for rank in self._ranks if not rank.exited]:
+                self._oom_kills.has_risen_lately(time.monotonic())
                 self._look_for_a_hang(running, time.monotonic())
                 self._send_signals(running, time.monotonic())
                 self._wake.clear()
@@ -134,7 +137,7 @@ class Ranks:
         rank.exited = True
         # Only a rank that stopped by itself has saved. One that the signal killed leaves its peers waiting.
         orderly = rank.outcome is not None and rank.outcome.kind in ("Stopped", "Succeeded")
-        rank.outcome = rank.outcome or rank.outcome_of_exit()
+        rank.outcome = rank.outcome or rank.outcome_of_exit(self._oom_kills.has_risen_lately(time.monotonic()))
         if rank.outcome.kind == "Invalid":
             self._kill_within(_SETTLE_SECONDS)
         elif not orderly:

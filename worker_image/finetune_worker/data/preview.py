@@ -1,5 +1,6 @@
 """What a job would train on, for `finetune check`. It is prepared as for a run, in a folder that is thrown away."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -7,16 +8,21 @@ from typing import Any
 
 from finetune_api.job import FineTuneJob
 from finetune_api.messages import Assignment
+from finetune_api.spec import Spec
+from finetune_worker.auto.forecast import Forecast, forecast
 from finetune_worker.data.dataset import Dataset, DataSummary
 from finetune_worker.data.finding import find_sources
 from finetune_worker.data.order import Order
 from finetune_worker.data.preparing import prepare, with_warnings
 from finetune_worker.data.rows import Row
+from finetune_worker.errors import InvalidModel, first_line
 from finetune_worker.launch import Site
 from finetune_worker.model import settings
-from finetune_worker.model.files import locate
+from finetune_worker.model.files import ModelFiles, locate
 from finetune_worker.places import Inputs
 from finetune_worker.run_folder.folder_store import FolderStore
+
+log = logging.getLogger(__name__)
 
 _KEY = "preview"
 
@@ -27,9 +33,10 @@ class Preview:
     steps: int
     rows: list[Row]
     tokenizer: Any
+    forecast: Forecast | None
 
 
-def preview(job: FineTuneJob, folder: Path, storage: Path, rows: int) -> Preview:
+def preview(job: FineTuneJob, folder: Path, storage: Path, rows: int, memory: int | None) -> Preview:
     """Relative paths start from `folder`, and `storage` has the run folder of model.fromJob."""
     spec, name = job.spec, job.metadata
     assignment = Assignment(order="wait", job_name=name.name, job_uid=name.uid, namespace=name.namespace)
@@ -44,4 +51,14 @@ def preview(job: FineTuneJob, folder: Path, storage: Path, rows: int) -> Preview
             Order(len(dataset), spec.training, spec.data.shuffle).total_steps,
             [dataset[index] for index in range(min(rows, len(dataset)))],
             settings.load_tokenizer(files),
+            _forecast(spec, files, summary, memory),
         )
+
+
+def _forecast(spec: Spec, files: ModelFiles, summary: DataSummary, memory: int | None) -> Forecast | None:
+    try:
+        return forecast(spec, files, summary, memory)
+    # PEFT's, for an adapter that does not fit. The data is worth showing all the same.
+    except (InvalidModel, ValueError) as error:
+        log.warning("There is no estimate of memory, and the job would fail. %s", first_line(error))
+        return None

@@ -7,6 +7,8 @@ from finetune_worker.seam import LossFunction, Method
 
 
 class Sft(Method):
+    weighs_targets_equally = True
+
     def loss_function(self, rows: Sequence[Row]) -> LossFunction:
         supervised = sum(map(count_supervised, rows))
         return lambda log_probs, batch: log_probs.sum() * (-batch.weight / supervised)

@@ -57,7 +57,9 @@ class Blueprint:
             for layer in self._whole_layers
             for key in model.get_submodule(layer).state_dict(prefix=f"{layer}.")
         }
-        self._unused: Any = self._adapted(model)
+        # For its shapes. The first skeleton is made of it.
+        self.outline: Any = self._adapted(model)
+        self._unused = self.outline
         self.updates = merge.updates_in(model)
         if spec.output.merge:
             # Now, and not when training is over.
@@ -102,28 +104,34 @@ class Blueprint:
         return model.train()
 
     def _empty_model(self) -> Any:
-        with running_code(self.files, "architecture"), init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=self.files.trusts_code
-            )
-        # Moving a parameter to the meta device makes a new one, which unties it.
-        model.tie_weights()
-        if model.get_output_embeddings() is None:
-            raise InvalidModel(f"{self.config.model_type} models have no output layer that transformers can name.")
-        return model
+        return empty_model(self.config, self.files)
 
     def _adapted(self, model: Any) -> Any:
-        if not self.lora:
-            return model
-        config = copy.deepcopy(self.lora)
-        config.modules_to_save, config.ensure_weight_tying = None, False
-        if self._whole_layers:
-            config.exclude_modules = _also_excluding(config.exclude_modules, self._whole_layers)
-        with init_empty_weights(include_buffers=False), libraries.injecting():
-            inject_adapter_in_model(config, model)
-        for layer in self._whole_layers:
-            model.get_submodule(layer).requires_grad_()
-        return model
+        return adapted(model, self.lora, self._whole_layers) if self.lora else model
+
+
+def empty_model(config: Any, files: ModelFiles) -> Any:
+    with running_code(files, "architecture"), init_empty_weights(include_buffers=False):
+        model = AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=torch.float32, trust_remote_code=files.trusts_code
+        )
+    # Moving a parameter to the meta device makes a new one, which unties it.
+    model.tie_weights()
+    if model.get_output_embeddings() is None:
+        raise InvalidModel(f"{config.model_type} models have no output layer that transformers can name.")
+    return model
+
+
+def adapted(model: Any, config: LoraConfig, whole_layers: list[str]) -> Any:
+    config = copy.deepcopy(config)
+    config.modules_to_save, config.ensure_weight_tying = None, False
+    if whole_layers:
+        config.exclude_modules = _also_excluding(config.exclude_modules, whole_layers)
+    with init_empty_weights(include_buffers=False), libraries.injecting():
+        inject_adapter_in_model(config, model)
+    for layer in whole_layers:
+        model.get_submodule(layer).requires_grad_()
+    return model
 
 
 def _also_excluding(excluded: str | Collection[str] | None, layers: list[str]) -> str:

@@ -14,7 +14,7 @@ from finetune_worker import seeds
 from finetune_worker.data.batches import MicroBatch
 from finetune_worker.data.rows import TokenSequence
 from finetune_worker.errors import InvalidModel
-from finetune_worker.model import attention
+from finetune_worker.model import attention, fused
 from finetune_worker.model.scorer import Scorer
 from finetune_worker.seam import Setup
 
@@ -35,27 +35,42 @@ def choose_path(scorer: Scorer, setup: Setup, run: Run | None = None) -> None:
     vocabulary = scorer.model.config.get_text_config().vocab_size
     first, other, second = (_random_sequence(index, vocabulary, setup) for index in range(3))
 
+    sibling = _with_another_end(second, vocabulary)
+
     def pack(*sequences: TokenSequence) -> MicroBatch:
-        return MicroBatch.pack(sequences, setup.group.device)
+        return MicroBatch.of(sequences, scorer.packs).to(setup.group.device)
 
     scorer.eval()
     attention.shortcomings.clear()
     alters_logits = _agreed(setup, _alters_logits(scorer, run, pack(second)))
     alone, convolves = _watching_convolutions(scorer.model, lambda: run(pack(second)))
-    _require_causal(setup, alone, run(pack(_with_another_end(second, vocabulary))))
+    sibling_alone = run(pack(sibling))
+    _require_causal(setup, alone, sibling_alone)
     obstacle = _known_obstacle(scorer.model, convolves, setup.longest_sequence)
     if not obstacle:
         scorer.set_packing(True)
-        packed, repacked = (run(pack(neighbour, second))[-len(alone) :] for neighbour in (first, other))
-        obstacle = _agreed(setup, _measured_obstacle(alone, packed, repacked, setup.dtype))
+        apart = torch.cat([alone, sibling_alone])
+        packed, repacked = (run(pack(neighbour, second, sibling))[-len(apart) :] for neighbour in (first, other))
+        obstacle = _agreed(setup, _measured_obstacle(apart, packed, repacked, setup.dtype))
         if obstacle:
             scorer.set_packing(False)
     scorer.chunks_head = not alters_logits
+    scorer.one_pass_dtype = setup.dtype if _allows_one_pass(scorer, setup) else None
     scorer.train()
+    if counts := fused.fuse(scorer.model, setup.dtype):
+        log.info("Fused: %s.", ", ".join(f"{count} {kind}" for kind, count in counts.items()))
     if obstacle:
         log.info("Sequences are not packed, which is slower, because %s.", obstacle)
     if alters_logits:
         log.info("Logits are not computed in chunks, which takes more memory, because %s.", alters_logits)
+
+
+def _allows_one_pass(scorer: Scorer, setup: Setup) -> bool:
+    layer = scorer.model.get_output_embeddings()
+    trains = any(weight.requires_grad for weight in layer.parameters())
+    is_plain = type(layer).forward is torch.nn.Linear.forward
+    # In fp16 a gradient has to be taken at the loss scale, which only the backward pass brings.
+    return is_plain and setup.dtype != torch.float16 and (setup.weighs_targets_equally or not trains)
 
 
 def _agreed(setup: Setup, objection: str | None) -> str | None:

@@ -40,6 +40,17 @@ _MERGE_IT = "Merge it into its base with PEFT, and train that model with lora."
 _SAVED_COPY = ".modules_to_save.default"
 
 
+def _saved_options(files: ModelFiles) -> dict[str, Any]:
+    with loading(files, ADAPTER_CONFIG):
+        return dict(json.loads((files.folder / ADAPTER_CONFIG).read_bytes()))
+
+
+def saved_settings(files: ModelFiles) -> LoraConfig:
+    saved = _saved_options(files)
+    with loading(files, ADAPTER_CONFIG):
+        return LoraConfig(task_type="CAUSAL_LM", **{name: saved[name] for name in _HONOURED if name in saved})
+
+
 class SavedAdapter:
     def __init__(self, base: ModelFiles, model: Any, pretrained: PretrainedWeights) -> None:
         """PEFT loads it into `model`, a spare one on the meta device, so its settings mean what they do there."""
@@ -70,8 +81,7 @@ class SavedAdapter:
         return self._refusal(f"does not fit {self._base.source}: {problem}", cure)
 
     def _read_config(self) -> LoraConfig:
-        with loading(self._files, ADAPTER_CONFIG):
-            saved = dict(json.loads((self._files.folder / ADAPTER_CONFIG).read_bytes()))
+        saved = _saved_options(self._files)
         self._trained_on = saved.get("base_model_name_or_path")
         if saved.get("peft_type") != "LORA":
             raise self._refusal(f"has the peft_type {saved.get('peft_type')}, and only LORA trains")
@@ -85,8 +95,7 @@ class SavedAdapter:
         for option, value in saved.items():
             if value and option not in (*_HONOURED, *_IDLE) and value != defaults.get(option):
                 raise self._refusal(f"has {option}: {json.dumps(value)[:80]}, and only plain LoRA trains")
-        with loading(self._files, ADAPTER_CONFIG):
-            return LoraConfig(task_type="CAUSAL_LM", **{name: saved[name] for name in _HONOURED if name in saved})
+        return saved_settings(self._files)
 
     def _inject(self, model: Any) -> None:
         config = copy.deepcopy(self.config)

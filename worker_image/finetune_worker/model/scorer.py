@@ -17,6 +17,8 @@ class Scorer(torch.nn.Module):
         self.model = model
         self.packs = False
         self.chunks_head = False
+        # With chunks: the precision in which the head takes its gradient in the forward pass, if it does.
+        self.one_pass_dtype: torch.dtype | None = None
         self._autocast = None if autocast == torch.float32 else autocast
         self._own_attention = model.config._attn_implementation
         self._vocabulary = model.config.get_text_config().vocab_size
@@ -40,22 +42,26 @@ class Scorer(torch.nn.Module):
 
     def logits(self, batch: MicroBatch) -> Tensor:
         """The model's output at the supervised places only."""
-        packing = {"position_ids": batch.positions[None], "sequence_lengths": batch.lengths} if self.packs else {}
+        packing = {"position_ids": batch.positions[None], "sequence_layout": batch.layout} if self.packs else {}
         self._batch, self._has_selected = batch, False
         for rotary in self._stretching:
             _relax(rotary)
         with torch.autocast(batch.ids.device.type, self._autocast, enabled=self._autocast is not None):
             logits = self.model(input_ids=batch.ids[None], use_cache=False, **packing).logits[0]
-        return logits if self._has_selected else logits[batch.predictors]
+        return logits if self._has_selected else logits.index_select(0, batch.predictors)
 
     def _output_layer(self, hidden: Tensor) -> Tensor:
         assert self._batch is not None
         if hidden.shape[:-1] != (1, len(self._batch.ids)):
             return self._project(hidden)
-        hidden, self._has_selected = hidden[:, self._batch.predictors], True
+        hidden, self._has_selected = hidden.index_select(1, self._batch.predictors), True
         if not self.chunks_head:
             return self._project(hidden)
-        scores = head.in_chunks(self._score, hidden[0], self._batch.targets, self._vocabulary)
+        if self.one_pass_dtype and torch.is_grad_enabled() and self._read is head.pick:
+            layer = self.model.get_output_embeddings()
+            scores = head.in_one_pass(hidden.squeeze(0), layer, self._batch.targets, self.one_pass_dtype)
+        else:
+            scores = head.in_chunks(self._score, hidden.squeeze(0), self._batch.targets, self._vocabulary)
         # A copy, because FSDP warns of an output that is a view.
         return (scores if scores.ndim == 2 else scores[:, None])[None].clone()
 

@@ -77,8 +77,10 @@ class Fsdp(Strategy):
     def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
         losses = []
         for number, batch in enumerate(batches, start=1):
+            is_last = number == len(batches)
+            self._model.set_requires_gradient_sync(is_last or not self.setup.keeps_whole_gradients)
             # Replicas need to meet only once a step.
-            self._model.set_requires_all_reduce(number == len(batches))
+            self._model.set_requires_all_reduce(is_last)
             loss = loss_of(self._scorer(batch), batch)
             loss.backward()
             losses.append(loss.detach())

@@ -16,16 +16,18 @@ from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor
+from torch.nn.functional import pad
 
+from finetune_worker.data.layout import Layout
 from finetune_worker.model.attention import attend
 from finetune_worker.strategies.megatron.families import Architecture
 
 
 @dataclass
 class Packing(PackedSeqParams):
-    """Megatron's own fields keep the lengths on the device, where each layer would have to wait to read them."""
-
-    lengths: tuple[int, ...] = ()
+    layout: Layout | None = None
+    # Those of the layout. Any after them only make the tensor ranks' shares equal.
+    tokens: int = 0
 
 
 class PackedAttention(torch.nn.Module):
@@ -39,9 +41,11 @@ class PackedAttention(torch.nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, _mask: None, packed_seq_params: Packing, **_options: Any
     ) -> Tensor:
         """Takes [tokens, 1, heads, size] and gives [tokens, 1, heads * size]."""
-        query, key, value = (states.permute(1, 2, 0, 3) for states in (query, key, value))
-        output = attend(query, key, value, packed_seq_params.lengths, self._scale, self._dropout * self.training)
-        return output.reshape(output.shape[1], 1, -1)
+        layout, spare = packed_seq_params.layout, len(query) - packed_seq_params.tokens
+        assert layout
+        query, key, value = ((states[:-spare] if spare else states).squeeze(1) for states in (query, key, value))
+        output = attend(query, key, value, layout, self._scale, self._dropout * self.training).flatten(1)
+        return (pad(output, (0, 0, 0, spare)) if spare else output)[:, None]
 
 
 class Norm(torch.nn.RMSNorm):

@@ -42,20 +42,22 @@ class Stage(GPTModel):
 
     def forward(self, batch: MicroBatch, judges: bool = False) -> Tensor:
         """As `head.pick` or `head.judge` on the last stage, and the hidden states on the others."""
-        # Tensor ranks divide the tokens equally between layers. The spare ones form a sequence that nothing reads.
+        # Tensor ranks divide the tokens equally between layers. Nothing reads the spare ones.
         spare = -len(batch.ids) % self.tp_group.size()
         ids, positions = pad(batch.ids, (0, spare)), pad(batch.positions, (0, spare))
         hidden = self.decoder(
             self._embed(ids) if self.pre_process else None,
             attention_mask=None,
             rotary_pos_emb=torch.outer(positions.float(), self._frequencies)[:, None, None],
-            packed_seq_params=Packing(lengths=(*batch.lengths, spare) if spare else batch.lengths),
+            packed_seq_params=Packing(layout=batch.layout, tokens=len(batch.ids)),
         )
         if not self.post_process:
             return hidden
-        hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
+        hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden).squeeze(1)
         share = self.vocab_size // self.tp_group.size()
-        return head.in_chunks(self._judge if judges else self._pick, hidden[batch.predictors, 0], batch.targets, share)
+        return head.in_chunks(
+            self._judge if judges else self._pick, hidden.index_select(0, batch.predictors), batch.targets, share
+        )
 
     def _embed(self, ids: Tensor) -> Tensor:
         hidden = self.embedding(ids[None], position_ids=None)

@@ -1,0 +1,1 @@
+"""Training speed beside TRL. `python -m benchmarks.speed --help` has the options."""

@@ -1,0 +1,50 @@
+"""Training speed and memory through `finetune run`, beside TRL on the same model, rows and supervised tokens.
+
+It runs on a GPU if there is one. The sides take turns, and each ratio is the median of the rounds'.
+"""
+
+import argparse
+import os
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from benchmarks.speed import alone, beside
+from benchmarks.speed.work import RANDOM_MODEL, SMALL_MODEL, Work, generate_rows, random_llama, source_of
+
+PARTS = {**beside.PARTS, **alone.PARTS}
+
+
+def main() -> None:
+    on_gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}. Default: those with TRL")
+    parser.add_argument("--data", type=Path, help="a file of rows. Default: generated ones")
+    parser.add_argument("--model", default=RANDOM_MODEL if on_gpu else SMALL_MODEL, help="a Hub id or a folder")
+    parser.add_argument("--precision", choices=("fp32", "bf16"), default="bf16" if on_gpu else "fp32")
+    parser.add_argument("--steps", type=int, default=8 if on_gpu else 3, help="the first is not timed")
+    parser.add_argument("--batch", type=int, default=64 if on_gpu else 8, help="rows in a step")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=4 if on_gpu else 1, help="of each rank, on both sides")
+    given = parser.parse_args()
+    if unknown := set(given.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()}")
+    if given.steps < 2:
+        parser.error("--steps must be at least 2")
+    os.environ.update(OMP_NUM_THREADS=str(given.threads), HF_HUB_DISABLE_PROGRESS_BARS="1")
+    torch.set_num_threads(given.threads)
+
+    with TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        data = given.data or generate_rows(folder / "rows.jsonl", 2 * given.steps * given.batch, words=80)
+        model = random_llama(folder / "model") if given.model == RANDOM_MODEL else given.model
+        work = Work(folder, model, source_of(data), given.steps, given.batch, given.precision)
+        device = torch.cuda.get_device_name() if on_gpu else f"CPU, {given.threads} thread(s)"
+        print(f"{given.model} in {given.precision} on {device}. {given.steps} steps of {given.batch} rows.")
+        for part in given.parts or beside.PARTS:
+            print(f"\n## {part}\n", flush=True)
+            PARTS[part](work, given.rounds)
+
+
+main()

@@ -1,0 +1,66 @@
+"""The parts that have no peer: a second rank, our own overhead, and the estimate of memory."""
+
+import json
+import os
+import shutil
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from benchmarks.speed import sides
+from benchmarks.speed.beside import in_turns, ratios
+from benchmarks.speed.work import Work, random_llama
+
+_ENGINES = ("ddp", "fsdp", "deepspeed", "megatron", "megatron-fsdp")
+# Hidden size and layers, beside the model that was asked for.
+_OTHER_SIZES = ((256, 8), (1024, 20))
+
+
+def ranks(work: Work, rounds: int) -> None:
+    """Each rank has as many rows as the one alone."""
+    double = replace(work, batch=2 * work.batch)
+    runners = {"one": partial(sides.ours, work, True, strategy={"type": "ddp"})}
+    for engine in _ENGINES:
+        runners[engine] = partial(sides.ours, double, True, strategy={"type": engine}, workers={"nodes": 2})
+    runs = in_turns(runners, rounds)
+    one = runs.pop("one")
+    print(f"One rank under ddp, with LoRA: {median(run.tokens_per_second for run in one):,.0f} tokens/s.\n")
+    print("| Two ranks | Tokens/s | Over one rank |\n|---|---|---|")
+    for engine, side in runs.items():
+        speed = median(run.tokens_per_second for run in side)
+        print(f"| {engine} | {speed:,.0f} | {ratios(side, one, 'tokens_per_second')} |")
+
+
+def overhead(work: Work, _rounds: int) -> None:
+    (hooks := work.folder / "hooks").mkdir()
+    shutil.copy(Path(__file__).with_name("stopwatch.py"), hooks / "sitecustomize.py")
+    readings = work.folder / "stopwatch.jsonl"
+    paths = os.pathsep.join(filter(None, (str(hooks), os.environ.get("PYTHONPATH"))))
+    environment = {"PYTHONPATH": paths, "STOPWATCH": str(readings)}
+    sides.ours(replace(work, steps=2 * work.steps), True, environment, strategy={"type": "ddp"})
+    first, *_, last = map(json.loads, readings.read_text().splitlines())
+    spent = {name: last[name] - first[name] for name in first}
+    print(f"Outside the passes and the update: {1 - spent['inside'] / spent['clock']:.2%} of the time.")
+    print(f"All other threads and processes of the job: {spent['others'] / spent['clock']:.2%} of a core.")
+
+
+def estimate(work: Work, _rounds: int) -> None:
+    models = {work.model: work.model}
+    for hidden, layers in _OTHER_SIZES:
+        sizes = {"hidden_size": hidden, "intermediate_size": 4 * hidden, "num_hidden_layers": layers}
+        sizes |= {"num_attention_heads": hidden // 64, "num_key_value_heads": 4, "vocab_size": 32000}
+        models[f"A random Llama, {layers} layers of {hidden}"] = random_llama(work.folder / f"llama-{hidden}", **sizes)
+    print("| Model | Trains | Estimate, MiB | Peak, MiB | Error |\n|---|---|---|---|---|")
+    for name, model in models.items():
+        short = replace(work, model=model, steps=3)
+        for trains, lora, saves in (("LoRA", True, False), ("all", False, False), ("all, saving", False, True)):
+            edits = {"checkpoint": {"everySteps": 1} if saves else {"everySeconds": 10**6}}
+            found = short.check(short.job(lora, **edits))
+            guess = found["memoryPerRankBytes"] + found["saveBufferBytes"] * (saves and found["device"] == "cpu")
+            peak = sides.ours(short, lora, **edits).peak_bytes
+            cells = f"{guess / 2**20:,.0f} | {peak / 2**20:,.0f} | {guess / peak - 1:+.0%}"
+            print(f"| {name} | {trains} | {cells} |", flush=True)
+
+
+PARTS = {"ranks": ranks, "overhead": overhead, "estimate": estimate}

@@ -1,0 +1,99 @@
+"""The parts that are measured beside TRL."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from statistics import median
+from typing import Any
+
+import torch
+
+from benchmarks.speed import ceiling, sides
+from benchmarks.speed.sides import Failed, Run
+from benchmarks.speed.work import Work
+
+OURS, TUNED, DEFAULTS = "ours", "TRL, tuned", "TRL's defaults"
+# Relative. In fp32 it is what the engines are held to.
+_TOLERANCES = {"fp32": 1e-4, "bf16": 0.02}
+
+
+def _rows(count: int, **more: Any) -> dict[str, Any]:
+    return {"per_device_train_batch_size": count, "activation_checkpointing": False, **more}
+
+
+def _sft_candidates() -> list[dict[str, Any]]:
+    if not torch.cuda.is_available():
+        return [_rows(1), _rows(1, own_loss=True), _rows(2, padding_free=True)]
+    flash = {"padding_free": True, "attention": "flash_attention_2"}
+    kinds = ({}, {"padding_free": True}, flash, {"torch_compile": True}, flash | {"use_liger_kernel": True})
+    return [_rows(count, **kind) for count in (4, 16) for kind in kinds]
+
+
+def _fastest(work: Work, lora: bool, candidates: list[dict[str, Any]]) -> dict[str, Any]:
+    speeds = []
+    for settings in candidates:
+        try:
+            speeds.append(sides.trl(work, lora, settings).tokens_per_second)
+            print(f"TRL with {settings}: {speeds[-1]:,.0f} tokens/s", flush=True)
+        except Failed as failure:
+            speeds.append(0)
+            print(f"TRL with {settings} does not run here: {str(failure).strip().splitlines()[-1]:.200}", flush=True)
+    return candidates[speeds.index(max(speeds))]
+
+
+def in_turns(runners: dict[str, Callable[[], Run]], rounds: int) -> dict[str, list[Run]]:
+    """Every other round goes backward, so that a machine that drifts favours no side."""
+    runs: dict[str, list[Run]] = {name: [] for name in runners}
+    for number in range(rounds):
+        for name in list(runners)[:: -1 if number % 2 else 1]:
+            runs[name].append(runners[name]())
+    return runs
+
+
+def ratios(ours: list[Run], theirs: list[Run], figure: str) -> str:
+    each = [getattr(one, figure) / getattr(other, figure) for one, other in zip(ours, theirs, strict=True)]
+    return f"{median(each):.2f} ({min(each):.2f} to {max(each):.2f})"
+
+
+def _require_same_losses(runs: dict[str, list[Run]], precision: str) -> None:
+    worst = max(
+        abs(theirs["loss"] / ours["loss"] - 1)
+        for side in runs.values()
+        for run in side
+        for ours, theirs in zip(runs[OURS][0].steps, run.steps, strict=True)
+    )
+    print(f"\nThe losses agree to {worst:.0e}.")
+    if not worst <= _TOLERANCES[precision]:
+        sys.exit("That is too far apart: the sides did not do the same work.")
+
+
+def _table(runs: dict[str, list[Run]], share_of_ceiling: Callable[[float], str]) -> None:
+    figures = ("tokens_per_second", "peak_bytes", "start_seconds")
+    print("\n| | Tokens/s | Of the ceiling | Ours over it | Peak MiB | Ours over it | Start | Ours over it |")
+    print("|---" * 8 + "|")
+    for name, side in runs.items():
+        speed, peak, start = (median(map(attrgetter(figure), side)) for figure in figures)
+        faster, larger, later = (ratios(runs[OURS], side, figure) if name != OURS else "" for figure in figures)
+        cells = f"{speed:,.0f} | {share_of_ceiling(speed)} | {faster} | {peak / 2**20:,.0f} | {larger}"
+        print(f"| {name} | {cells} | {start:.1f} s | {later} |", flush=True)
+
+
+def sft(work: Work, rounds: int, lora: bool) -> None:
+    tuned = _fastest(replace(work, steps=min(work.steps, max(2, work.steps // 2))), lora, _sft_candidates())
+    runners = {
+        OURS: partial(sides.ours, work, lora),
+        TUNED: partial(sides.trl, work, lora, tuned),
+        DEFAULTS: partial(sides.trl, work, lora, {}),
+    }
+    peak = ceiling.flops_per_second(work.precision)
+    runs = in_turns(runners, rounds)
+    peak, flops = max(peak, ceiling.flops_per_second(work.precision)), ceiling.flops_per_token(work, lora)
+    _table(runs, lambda speed: f"{speed * flops / peak:.0%}")
+    print(f"\nA token takes {flops / 1e9:.2f} GFLOP, and large products reach {peak / 1e9:,.0f} GFLOP/s here.")
+    print("A share of that ceiling is the model FLOPs utilisation, against the measured peak.")
+    _require_same_losses(runs, work.precision)
+
+
+PARTS = {"lora": partial(sft, lora=True), "full": partial(sft, lora=False)}

@@ -1,0 +1,80 @@
+"""Runs one side in processes of its own, and reads what it did."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.speed.work import Work
+from tests.support.command import FINETUNE
+
+
+@dataclass(frozen=True)
+class Run:
+    # As in metrics.jsonl: `time`, `tokens` and `loss`.
+    steps: list[dict[str, Any]]
+    began: float
+    # Of the largest process: resident on a CPU, and on a GPU what the driver reports.
+    peak_bytes: int
+
+    @property
+    def tokens_per_second(self) -> float:
+        """From the end of the first step, with all that lies between the steps."""
+        return sum(step["tokens"] for step in self.steps[1:]) / (self.steps[-1]["time"] - self.steps[0]["time"])
+
+    @property
+    def start_seconds(self) -> float:
+        """Until the first step begins."""
+        return self.steps[0]["time"] - self.steps[0]["seconds"] - self.began
+
+
+class Failed(Exception):
+    pass
+
+
+def ours(work: Work, lora: bool, environment: dict[str, str] | None = None, **spec: Any) -> Run:
+    (job := work.folder / "job.yaml").write_text(json.dumps(work.job(lora, **spec)))
+    shutil.rmtree(storage := work.folder / "runs", ignore_errors=True)
+    return _run([FINETUNE, "run", job, "--storage", storage], storage / "job/metrics.jsonl", work, environment or {})
+
+
+def trl(work: Work, lora: bool, settings: dict[str, Any]) -> Run:
+    order = {"job": work.job(lora)["spec"], "sequences": work.sequences, "settings": settings}
+    (file := work.folder / "trl.json").write_text(json.dumps(order))
+    (metrics := work.folder / "trl.jsonl").unlink(missing_ok=True)
+    return _run([sys.executable, "-m", "benchmarks.speed.peer", file, metrics], metrics, work, {})
+
+
+def _run(command: list[Any], metrics: Path, work: Work, environment: dict[str, str]) -> Run:
+    began, peak, log = time.time(), 0, work.folder / "log"
+    with log.open("w") as output:
+        process = psutil.Popen(command, stdout=output, stderr=output, env=os.environ | environment)
+        try:
+            while process.poll() is None:
+                with suppress(psutil.Error, OSError, ValueError):
+                    peak = max(peak, _peak_of([process, *process.children(recursive=True)]))
+                time.sleep(0.25)
+        finally:
+            if process.poll() is None:
+                process.kill()
+    if process.returncode:
+        raise Failed(log.read_text()[-5000:])
+    return Run([json.loads(line) for line in metrics.read_text().splitlines()], began, peak)
+
+
+def _peak_of(processes: list[psutil.Process]) -> int:
+    if shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        # The whole GPU's, since the driver may not know the process ids in a container.
+        query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+        return max(map(int, subprocess.check_output(query).split())) * 2**20
+    statuses = "".join(Path(f"/proc/{process.pid}/status").read_text() for process in processes)
+    return max(map(int, re.findall(r"VmHWM:\s*(\d+)", statuses))) * 1024

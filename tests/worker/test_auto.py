@@ -1,0 +1,122 @@
+"""What `auto` chooses, and how it steps down."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from finetune_api import how
+from finetune_worker.agent.oom_kills import OomKills
+from finetune_worker.auto.at_hand import Hardware, container_limits
+from finetune_worker.auto.estimate import Ranks
+from finetune_worker.auto.plan import plan
+from finetune_worker.auto.sizes import Sizes, Weights
+
+GIB = 2**30
+# Llama 3 with 8 billion parameters, all of them training.
+LLAMA = Sizes(
+    whole=Weights(8_030_000_000, 0),
+    largest_layer=Weights(218_000_000, 0),
+    outside_layers=Weights(1_050_000_000, 0),
+    layers=32,
+    experts=0,
+    adapts_experts=False,
+    hidden=4096,
+    vocabulary=128_256,
+    kept_per_token=2_621_440,
+    can_checkpoint=True,
+    batch_rows=256,
+    mean_row=800,
+    longest_sequence=2000,
+    supervised_share=0.5,
+)
+WITH_LORA = replace(
+    LLAMA,
+    whole=Weights(42_000_000, 8_030_000_000),
+    largest_layer=Weights(1_300_000, 218_000_000),
+    outside_layers=Weights(0, 1_050_000_000),
+)
+
+
+def chosen(sizes, gib, device="cuda", ranks=8, step_downs=0, has_bf16=True, **given):
+    hardware = Hardware(device, int(gib * GIB), "the test", has_bf16)
+    return plan(how.Strategy.model_validate(given), sizes, Ranks(1, ranks), hardware, step_downs)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "gib", "expected"),
+    [
+        (WITH_LORA, 140, ("ddp", "none", 16384)),
+        (WITH_LORA, 80, ("ddp", "none", 8192)),
+        (WITH_LORA, 28, ("ddp", "full", 4096)),
+        (WITH_LORA, 16, ("fsdp", "full", 4096)),
+        (LLAMA, 80, ("fsdp", "none", 4096)),
+    ],
+)
+def test_the_fastest_settings_that_fit_are_chosen(sizes, gib, expected):
+    found = chosen(sizes, gib)
+    assert (found.settings.type, found.settings.activation_checkpointing, found.settings.micro_batch_tokens) == expected
+    assert found.fits
+    assert f"of the {gib}.0 GiB that the test gives it" in found.reason
+
+
+def test_precision_follows_the_device_and_on_a_cpu_the_memory():
+    cases = [chosen(WITH_LORA, 80), chosen(WITH_LORA, 80, has_bf16=False)]
+    cases += [chosen(WITH_LORA, gib, "cpu", ranks=1) for gib in (80, 24)]
+    assert [case.settings.precision for case in cases] == ["bf16", "fp16", "fp32", "bf16"]
+
+
+def test_a_job_that_fits_nowhere_gets_the_leanest_settings_and_is_told():
+    found = chosen(LLAMA, 8, ranks=1)
+    assert (found.fits, found.can_step_down, found.settings.activation_checkpointing) == (False, False, "full")
+
+
+set_by_the_user = st.fixed_dictionaries(
+    {},
+    optional={
+        "type": st.sampled_from(["ddp", "fsdp", "deepspeed", "megatron", "megatron-fsdp"]),
+        "precision": st.sampled_from(["fp32", "bf16", "fp16"]),
+        "microBatchTokens": st.integers(1, 10**5),
+        "activationCheckpointing": st.sampled_from(["none", "full"]),
+    },
+)
+
+
+@given(st.sampled_from([LLAMA, WITH_LORA]), st.integers(4, 400), st.sampled_from(["cpu", "cuda"]), set_by_the_user)
+def test_each_step_down_takes_less_and_none_overrides_the_user_or_changes_the_precision(sizes, gib, device, given):
+    plans = [chosen(sizes, gib, device, **given)]
+    while plans[-1].can_step_down:
+        assert len(plans) < 16
+        plans.append(chosen(sizes, gib, device, step_downs=len(plans), **given))
+    totals = [each.estimate.total for each in plans]
+
+    assert totals == sorted(set(totals), reverse=True)
+    assert all(each.settings.to_dict().items() >= given.items() for each in plans)
+    assert "auto" not in plans[-1].settings.to_dict().values()
+    assert len({each.settings.precision for each in plans}) == 1
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "limits"),
+    [
+        ("0::/\n", {"memory.max": "4096\n"}, [4096]),
+        ("0::/\n", {"memory.max": "max\n"}, []),
+        ("0::/pod/worker\n", {"pod/worker/memory.max": "max\n", "pod/memory.max": "512\n"}, [512]),
+        ("5:cpu,cpuacct:/a\n4:memory:/not/mounted\n", {"memory/memory.limit_in_bytes": "64\n"}, [64]),
+    ],
+)
+def test_a_containers_limit_is_found_under_either_version_of_control_groups(tmp_path, groups, files, limits):
+    for name, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(container_limits(tmp_path)) == limits
+
+
+def test_only_a_recent_kill_by_the_kernel_is_taken_for_the_cause_of_a_death(tmp_path):
+    (counters := tmp_path / "vmstat").write_text("pgfault 1\noom_kill 3\n")
+    kills = OomKills(counters)
+    counters.write_text("pgfault 2\noom_kill 3\n")
+    assert not kills.has_risen_lately(now=100)
+    counters.write_text("pgfault 2\noom_kill 4\n")
+    assert [kills.has_risen_lately(now) for now in (101, 110, 200)] == [True, True, False]

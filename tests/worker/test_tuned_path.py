@@ -1,0 +1,85 @@
+"""The layers and the habits that make a step fast. The parity tests hold whole runs of them to a plain loop."""
+
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM
+
+from finetune_worker.data.rows import TokenSequence
+from finetune_worker.group import collectives_begun
+from finetune_worker.methods.sft import Sft
+from finetune_worker.model import fused, head
+from tests.support.cases import first_of_kind, in_matrix
+from tests.support.engines import build, dealt, on_ranks
+
+ROWS = [[TokenSequence.of([row, *range(9)], [True] * 10)] for row in range(12)]
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_fused_layers_give_the_values_and_gradients_of_those_they_replace(tiny_model, dropout):
+    plain = AutoModelForCausalLM.from_pretrained(tiny_model("qwen2"))
+    inject_adapter_in_model(
+        LoraConfig(target_modules="all-linear", lora_dropout=dropout, init_lora_weights=False), plain
+    )
+    for name, weight in plain.named_parameters():
+        weight.requires_grad_("lora_" in name or "norm" in name)
+    fast, results = copy.deepcopy(plain), []
+    assert fused.fuse(fast, torch.float32) == {"LoRA layers": 14, "gates": 2, "norms": 4}
+    for model in (plain, fast):
+        torch.manual_seed(0)
+        ids = torch.arange(24).view(2, 12)
+        loss = model.train()(ids, labels=ids).loss
+        results.append([loss, *torch.autograd.grad(loss, [w for w in model.parameters() if w.requires_grad])])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_the_head_in_one_pass_gives_the_gradients_of_all_logits_at_once(monkeypatch, trains):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 100)
+    torch.manual_seed(0)
+    layer, hidden = torch.nn.Linear(8, 31).requires_grad_(trains), torch.randn(10, 8, requires_grad=True)
+    targets, weights = torch.randint(31, (10,)), torch.full((10,), 0.3) if trains else torch.randn(10)
+    results = [
+        (log_probs, *torch.autograd.grad(log_probs @ weights, [hidden, *(layer.parameters() if trains else ())]))
+        for log_probs in (head.pick(layer(hidden), targets), head.in_one_pass(hidden, layer, targets, torch.float32))
+    ]
+    torch.testing.assert_close(*results)
+
+
+class _Reads(TorchDispatchMode):
+    """Counts the operations for which the host has to wait for a GPU."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        self.count += operation.__name__.split(".")[0] in ("_local_scalar_dense", "nonzero", "is_nonzero", "equal")
+        return operation(*arguments, **options or {})
+
+
+def cost_of_steps(spec, group):
+    """The reads and the collectives of a step of one pass, and of a step of six."""
+    strategy, costs = build(spec, group, tokens=10, keeps_whole_gradients=True), []
+    for rows in (ROWS[:2], ROWS[:2], ROWS):
+        batches, before = dealt(strategy, rows), collectives_begun()
+        with _Reads() as reads:
+            strategy.accumulate(batches, Sft().loss_function(rows))
+        strategy.update(0.01, 1.0)
+        costs.append((reads.count, collectives_begun() - before))
+    return costs[1:]
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        first_of_kind({"type": "ddp"}, id="ddp"),
+        in_matrix({"type": "fsdp", "fsdp": {"sharding": "none"}}, id="fsdp"),
+        in_matrix({"type": "deepspeed", "deepspeed": {"stage": 1}}, id="zero-1"),
+        in_matrix({"type": "megatron"}, id="megatron"),
+    ],
+)
+def test_a_further_pass_neither_waits_for_the_device_nor_reduces_gradients(make_trial, strategy):
+    (one, six), _ = on_ranks(make_trial(lora={}, strategy=strategy), 2, cost_of_steps)
+    assert one == six

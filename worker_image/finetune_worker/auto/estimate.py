@@ -1,0 +1,123 @@
+"""The most memory that a rank will use on its device, in bytes."""
+
+import math
+from dataclasses import dataclass
+
+from finetune_api import how
+from finetune_worker.auto.sizes import Sizes, Weights
+from finetune_worker.model.head import CHUNK_LOGITS
+from finetune_worker.seam import DTYPES
+
+# The libraries on a CPU. On a GPU, CUDA's context and NCCL's buffers.
+_RUNTIME = {"cpu": 520 * 2**20, "cuda": 1536 * 2**20}
+_FP32, _MOMENTS, _NF4 = 4, 8, 0.5625
+CHECKPOINT_BYTES_PER_WEIGHT = _FP32 + _MOMENTS
+
+
+@dataclass(frozen=True)
+class Ranks:
+    nodes: int
+    per_node: int
+
+    @property
+    def count(self) -> int:
+        return self.nodes * self.per_node
+
+
+@dataclass(frozen=True)
+class Estimate:
+    # Weights, gradients and the optimizer's state.
+    state: int
+    # What a pass keeps for its backward pass, and its logits.
+    passes: int
+    # In host memory: the copy of the state that a checkpoint is written from while training goes on.
+    save_buffer: int
+    device: str
+
+    @property
+    def training(self) -> int:
+        return self.state + self.passes + _RUNTIME[self.device]
+
+    @property
+    def total(self) -> int:
+        return self.training + (self.save_buffer if self.device == "cpu" else 0)
+
+
+@dataclass(frozen=True)
+class _Division:
+    """Among how many ranks an engine divides each thing."""
+
+    weights: int = 1
+    gradients: int = 1
+    optimizer: int = 1
+    # Whether the passes use a lasting copy of the trainable weights, beside the master weights.
+    copies: bool = False
+
+
+def estimate(sizes: Sizes, settings: how.Strategy, ranks: Ranks, device: str) -> Estimate:
+    """`settings` has no `auto` left."""
+    save_buffer = CHECKPOINT_BYTES_PER_WEIGHT * sizes.whole.trainable // ranks.count
+    state, passes = _state(sizes, settings, ranks, device), _passes(sizes, settings, ranks, device)
+    return Estimate(round(state), round(passes), save_buffer, device)
+
+
+def pass_tokens(sizes: Sizes, settings: how.Strategy, ranks: Ranks) -> float:
+    """In the largest pass. A step may not have enough to fill one."""
+    rows = math.ceil(
+        sizes.batch_rows / max(1, ranks.count // settings.parallelism.tensor // settings.parallelism.pipeline)
+    )
+    long_row = max(sizes.mean_row, min(sizes.longest_sequence, sizes.mean_row * (1 + 1 / math.sqrt(rows))))
+    return max(sizes.longest_sequence, min(settings.micro_batch_tokens or 0, rows * long_row))
+
+
+def _division(settings: how.Strategy, ranks: Ranks) -> _Division:
+    """An engine that is not named here is taken to divide nothing."""
+    mode, stage, is_half = settings.fsdp.sharding, settings.deepspeed.stage, settings.precision != "fp32"
+    shards = {"none": 1, "hybrid": ranks.per_node}.get(mode, ranks.count)
+    match settings.type:
+        case "fsdp":
+            return _Division(shards, shards, shards)
+        case "megatron-fsdp":
+            return _Division(1 if mode == "grad-op" else shards, shards, shards, copies=is_half)
+        case "deepspeed":
+            return _Division(*(ranks.count if stage >= least else 1 for least in (3, 2, 1)), copies=True)
+        case "megatron":
+            parts = settings.parallelism.tensor * settings.parallelism.pipeline
+            return _Division(parts, parts, ranks.count, copies=True)
+    return _Division()
+
+
+def _state(sizes: Sizes, settings: how.Strategy, ranks: Ranks, device: str) -> float:
+    width, division, whole = DTYPES[settings.precision].itemsize, _division(settings, ranks), sizes.whole
+
+    def working(weights: Weights, with_trainable: bool = True) -> float:
+        return (weights.frozen + weights.trainable * with_trainable) * width + weights.quantized * _NF4
+
+    # Each expert rank has only some of the experts, and all tensor ranks have the same ones.
+    experts = sizes.experts / (whole.trainable + whole.frozen + whole.quantized)
+    share = 1 - experts + experts * settings.parallelism.tensor / settings.parallelism.expert
+    # Under autocast, a pass keeps a copy of its own.
+    weights = working(whole, division.copies or (width < _FP32 and division.weights == 1)) * share / division.weights
+    gradients = whole.trainable * _FP32 * share / division.gradients
+    optimizer = whole.trainable * (_FP32 + _MOMENTS) / division.optimizer
+    # The head's gradient is made whole in each pass, before it is added to the step's. So is the embedding's.
+    passing = sizes.outside_layers.trainable * width * 2
+    if division.weights > 1 and settings.type != "megatron":
+        stays_whole = settings.type == "fsdp" and settings.fsdp.sharding == "grad-op"
+        passing += working(whole) if stays_whole else working(sizes.outside_layers) + 2 * working(sizes.largest_layer)
+        passing += (sizes.outside_layers.trainable + 2 * sizes.largest_layer.trainable) * _FP32
+    if device == "cuda" and settings.offload != "none":
+        return passing + (0 if settings.offload == "all" else weights + gradients)
+    return weights + gradients + optimizer + passing
+
+
+def _passes(sizes: Sizes, settings: how.Strategy, ranks: Ranks, device: str) -> float:
+    width, tokens = DTYPES[settings.precision].itemsize, pass_tokens(sizes, settings, ranks)
+    # The first stage of a pipeline has a part of the layers, and as many passes under way as there are stages.
+    kept = (tokens * sizes.kept_per_token + sizes.experts * sizes.adapts_experts) * width / settings.parallelism.tensor
+    layer = kept / sizes.layers
+    if settings.activation_checkpointing == "full":
+        kept = layer + tokens * sizes.hidden * _FP32 * sizes.layers / settings.parallelism.tensor
+    logits = min(CHUNK_LOGITS[device], tokens * sizes.supervised_share * sizes.vocabulary)
+    # The backward pass makes about a layer's worth of gradients.
+    return kept + layer + logits * (_FP32 if width == _FP32 else _FP32 + 2 * width)

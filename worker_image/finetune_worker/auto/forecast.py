@@ -1,0 +1,55 @@
+"""The memory and the checkpoints that a job would need, for `finetune check`. It reads no weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft import LoraConfig
+
+from finetune_api.spec import Spec
+from finetune_worker.auto.at_hand import Hardware
+from finetune_worker.auto.estimate import CHECKPOINT_BYTES_PER_WEIGHT, Ranks
+from finetune_worker.auto.plan import Plan, plan
+from finetune_worker.auto.sizes import Sizes
+from finetune_worker.data.dataset import DataSummary
+from finetune_worker.model import libraries, whole_layers
+from finetune_worker.model.blueprint import adapted, empty_model
+from finetune_worker.model.files import ModelFiles
+from finetune_worker.model.lora import lora_config
+from finetune_worker.model.saved_adapter import saved_settings
+from finetune_worker.model.settings import load_config
+
+
+@dataclass(frozen=True)
+class Forecast:
+    plan: Plan
+    checkpoint_bytes: int
+
+
+def forecast(spec: Spec, files: ModelFiles, data: DataSummary, memory: int | None) -> Forecast:
+    """For this machine, unless the job asks for GPUs that it lacks. `memory` is a rank's, instead of what it has."""
+    ranks = Ranks(spec.workers.nodes, spec.workers.processes)
+    if torch.cuda.is_available():
+        hardware = Hardware.of(torch.device("cuda", 0), 1 if spec.workers.gpus else ranks.count)
+    else:
+        hardware = Hardware("cuda", None, "") if spec.workers.gpus else Hardware.of(torch.device("cpu"), ranks.count)
+    if memory:
+        hardware = Hardware(hardware.device, memory, "--memory")
+    sizes = Sizes.of(_outline(spec, files), spec, data)
+    checkpoint_bytes = sizes.whole.trainable * CHECKPOINT_BYTES_PER_WEIGHT
+    return Forecast(plan(spec.strategy, sizes, ranks, hardware), checkpoint_bytes)
+
+
+def _outline(spec: Spec, files: ModelFiles) -> Any:
+    libraries.forbid_hub_kernels()
+    model = empty_model(load_config(files), files)
+    lora: LoraConfig | None = None
+    if files.adapter:
+        lora = saved_settings(files.adapter)
+    elif spec.lora:
+        lora = lora_config(spec.lora, model)
+    if not lora:
+        return model
+    saved = lora.modules_to_save or ()
+    whole = [name for name, _ in model.named_modules() if any(whole_layers.is_named(name, each) for each in saved)]
+    return adapted(model, lora, whole)
