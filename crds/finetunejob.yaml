@@ -160,7 +160,7 @@ spec:
                           description: 'The branch, tag or commit of a Hub data set. Absent: main.'
                         format:
                           default: auto
-                          description: The rows' format. `auto` goes by each row's columns.
+                          description: The rows' format. `auto` is preference for dpo and prompt for grpo, and for sft goes by each row's columns.
                           enum:
                           - auto
                           - messages
@@ -168,6 +168,8 @@ spec:
                           - prompt-completion
                           - alpaca
                           - text
+                          - preference
+                          - prompt
                           type: string
                         columns:
                           default: {}
@@ -191,8 +193,8 @@ spec:
                       x-kubernetes-validations:
                       - message: subset, split and revision are for a path that starts with hf://datasets/
                         rule: self.path.startsWith('hf://datasets/') || !(has(self.subset) || has(self.split) || has(self.revision))
-                      - message: the keys of columns are our names (messages, conversations, tools, system, instruction, input, output, history, prompt, completion, text), and the values are the file's
-                        rule: self.columns.all(name, name in ['messages', 'conversations', 'tools', 'system', 'instruction', 'input', 'output', 'history', 'prompt', 'completion', 'text'])
+                      - message: the keys of columns are our names (messages, conversations, tools, system, instruction, input, output, history, prompt, completion, text, chosen, rejected), and the values are the file's
+                        rule: self.columns.all(name, name in ['messages', 'conversations', 'tools', 'system', 'instruction', 'input', 'output', 'history', 'prompt', 'completion', 'text', 'chosen', 'rejected'])
                     maxItems: 256
                     minItems: 1
                     type: array
@@ -223,7 +225,7 @@ spec:
                           description: 'The branch, tag or commit of a Hub data set. Absent: main.'
                         format:
                           default: auto
-                          description: The rows' format. `auto` goes by each row's columns.
+                          description: The rows' format. `auto` is preference for dpo and prompt for grpo, and for sft goes by each row's columns.
                           enum:
                           - auto
                           - messages
@@ -231,6 +233,8 @@ spec:
                           - prompt-completion
                           - alpaca
                           - text
+                          - preference
+                          - prompt
                           type: string
                         columns:
                           default: {}
@@ -254,8 +258,8 @@ spec:
                       x-kubernetes-validations:
                       - message: subset, split and revision are for a path that starts with hf://datasets/
                         rule: self.path.startsWith('hf://datasets/') || !(has(self.subset) || has(self.split) || has(self.revision))
-                      - message: the keys of columns are our names (messages, conversations, tools, system, instruction, input, output, history, prompt, completion, text), and the values are the file's
-                        rule: self.columns.all(name, name in ['messages', 'conversations', 'tools', 'system', 'instruction', 'input', 'output', 'history', 'prompt', 'completion', 'text'])
+                      - message: the keys of columns are our names (messages, conversations, tools, system, instruction, input, output, history, prompt, completion, text, chosen, rejected), and the values are the file's
+                        rule: self.columns.all(name, name in ['messages', 'conversations', 'tools', 'system', 'instruction', 'input', 'output', 'history', 'prompt', 'completion', 'text', 'chosen', 'rejected'])
                     maxItems: 256
                     type: array
                   evalFraction:
@@ -305,10 +309,80 @@ spec:
                 description: The training data.
               method:
                 default: sft
-                description: The objective. `sft` is cross-entropy on what the model would have to generate.
-                type: string
+                description: The objective. `sft` learns given answers, `dpo` prefers one answer to another, and `grpo` learns from rewards.
                 enum:
                 - sft
+                - dpo
+                - grpo
+                type: string
+              dpo:
+                properties:
+                  beta:
+                    default: 0.1
+                    description: Scales the log-ratios. The higher it is, the closer the model stays to the one that it started from.
+                    exclusiveMinimum: true
+                    type: number
+                    minimum: 0
+                type: object
+                default:
+                  beta: 0.1
+                description: The settings of dpo. Other methods ignore them.
+              grpo:
+                properties:
+                  generations:
+                    default: 8
+                    description: Completions that are sampled for each prompt, and compared with each other.
+                    maximum: 1024
+                    minimum: 2
+                    type: integer
+                  maxNewTokens:
+                    default: 256
+                    description: The most tokens in a completion. It also ends where the sequence reaches data.maxLength.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  temperature:
+                    default: 1.0
+                    description: Divides the logits when sampling.
+                    minimum: 0.001
+                    type: number
+                  beta:
+                    default: 0.0
+                    description: The weight of the penalty for straying from the model that the job started from.
+                    minimum: 0
+                    type: number
+                  rewards:
+                    description: What a completion is scored by.
+                    items:
+                      properties:
+                        name:
+                          description: Names it in the metrics and in errors.
+                          maxLength: 63
+                          pattern: ^[A-Za-z0-9][-_.A-Za-z0-9]*$
+                          type: string
+                        weight:
+                          default: 1.0
+                          description: A completion's reward is the sum of all rewards, each times its weight.
+                          type: number
+                        source:
+                          description: Python that defines `reward(prompt, completion, **row)`, which returns a finite number. It runs in the workers, and gets the row's other columns as keyword arguments.
+                          maxLength: 65536
+                          minLength: 1
+                          type: string
+                      required:
+                      - name
+                      - source
+                      type: object
+                    maxItems: 32
+                    minItems: 1
+                    type: array
+                required:
+                - rewards
+                type: object
+                x-kubernetes-validations:
+                - message: each reward needs a name of its own
+                  rule: self.rewards.all(one, self.rewards.exists_one(other, other.name == one.name))
+                description: The settings of grpo, which needs them. Other methods ignore them.
               lora:
                 properties:
                   rank:
@@ -367,14 +441,14 @@ spec:
                     description: The number of optimizer steps. It wins over epochs.
                   batchSize:
                     default: 32
-                    description: Rows in one optimizer step, over all ranks.
+                    description: Rows in one optimizer step, over all ranks. For grpo these are prompts.
                     maximum: 1048576
                     minimum: 1
                     type: integer
                   learningRate:
                     minimum: 0
                     type: number
-                    description: 'The peak learning rate. Absent: 2e-5, or 2e-4 with an adapter.'
+                    description: 'The peak learning rate. Absent: 2e-5 for sft and 1e-6 for dpo and grpo, or ten times that with an adapter.'
                   schedule:
                     default: cosine
                     description: How the learning rate falls after the warm-up.
@@ -429,7 +503,7 @@ spec:
                     type: number
                   seed:
                     default: 42
-                    description: Decides the order of the rows, LoRA's initial weights and dropout.
+                    description: Decides the order of the rows, LoRA's initial weights, dropout and sampling.
                     maximum: 9007199254740992
                     minimum: 0
                     type: integer
@@ -784,6 +858,12 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
+                  rewardTimeoutSeconds:
+                    default: 60
+                    description: A call of a grpo reward that takes longer than this, or than hangTimeoutSeconds, fails the job.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
                   gracePeriodSeconds:
                     default: 120
                     description: The time that workers get to finish their step and save, when they are asked to stop.
@@ -794,6 +874,7 @@ spec:
                 default:
                   maxFailures: 3
                   hangTimeoutSeconds: 600
+                  rewardTimeoutSeconds: 60
                   gracePeriodSeconds: 120
                 description: How much trouble to put up with.
               suspend:
@@ -818,6 +899,12 @@ spec:
             x-kubernetes-validations:
             - message: the ranks (workers.nodes times workers.processesPerNode) must be a multiple of strategy.parallelism's tensor times pipeline, and of its expert times pipeline
               rule: "(!has(self.workers.processesPerNode) && self.workers.resources.limits.exists(name, name.endsWith('/gpu'))) || [self.strategy.parallelism.tensor, self.strategy.parallelism.expert].all(degree, self.workers.nodes * (has(self.workers.processesPerNode) ? self.workers.processesPerNode : 1) % (degree * self.strategy.parallelism.pipeline) == 0)"
+            - message: method grpo needs grpo.rewards
+              rule: self.method != 'grpo' || has(self.grpo)
+            - message: method dpo needs data of the format preference, and no other method reads that
+              rule: self.data.train.all(source, source.format == 'auto' || (source.format == 'preference') == (self.method == 'dpo')) && (!has(self.data.eval) || self.data.eval.all(source, source.format == 'auto' || (source.format == 'preference') == (self.method == 'dpo')))
+            - message: method grpo needs data of the format prompt, and no other method reads that
+              rule: self.data.train.all(source, source.format == 'auto' || (source.format == 'prompt') == (self.method == 'grpo')) && (!has(self.data.eval) || self.data.eval.all(source, source.format == 'auto' || (source.format == 'prompt') == (self.method == 'grpo')))
             - message: 'set lora or model.adapter, not both: an adapter brings its own settings'
               rule: '!has(self.lora) || !has(self.model.adapter)'
             - message: model.quantization nf4 needs lora or model.adapter, since quantized weights cannot train
@@ -948,6 +1035,9 @@ spec:
                   loss:
                     type: number
                     description: The last finished step's loss.
+                  reward:
+                    type: number
+                    description: Its mean reward, where the method has rewards.
                   tokensPerSecond:
                     type: integer
                     description: The recent speed, over all ranks.
@@ -965,11 +1055,11 @@ spec:
                     description: The latest step that was evaluated.
                     type: integer
                   loss:
-                    description: The cross-entropy over the supervised tokens of the held-out rows.
+                    description: The method's loss on the held-out rows. For grpo it is the mean reward, negated.
                     type: number
                   accuracy:
-                    description: The share of those tokens that were the model's likeliest.
                     type: number
+                    description: For sft the share of tokens that were the model's likeliest, and for dpo of pairs that it ranks rightly.
                   best:
                     properties:
                       step:
@@ -989,7 +1079,6 @@ spec:
                 required:
                 - step
                 - loss
-                - accuracy
                 type: object
                 description: How the model does on the held-out rows.
               checkpoint:
@@ -1265,6 +1354,12 @@ spec:
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.method) == has(oldSelf.spec.method) && (!has(self.spec.method) || self.spec.method == oldSelf.spec.method))'
           fieldPath: .spec.method
           message: spec.method is fixed because training has begun; to train something else, use a new job name
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.dpo) == has(oldSelf.spec.dpo) && (!has(self.spec.dpo) || self.spec.dpo == oldSelf.spec.dpo))'
+          fieldPath: .spec.dpo
+          message: spec.dpo is fixed because training has begun; to train something else, use a new job name
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.grpo) == has(oldSelf.spec.grpo) && (!has(self.spec.grpo) || self.spec.grpo == oldSelf.spec.grpo))'
+          fieldPath: .spec.grpo
+          message: spec.grpo is fixed because training has begun; to train something else, use a new job name
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.lora) == has(oldSelf.spec.lora) && (!has(self.spec.lora) || self.spec.lora == oldSelf.spec.lora))'
           fieldPath: .spec.lora
           message: spec.lora is fixed because training has begun; to train something else, use a new job name

@@ -21,6 +21,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}. Default: those with TRL")
     parser.add_argument("--data", type=Path, help="a file of rows. Default: generated ones")
+    parser.add_argument("--pairs", type=Path, help="a file of preference data, for dpo. Default: generated rows")
     parser.add_argument("--model", default=RANDOM_MODEL if on_gpu else SMALL_MODEL, help="a Hub id or a folder")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="bf16" if on_gpu else "fp32")
     parser.add_argument("--steps", type=int, default=8 if on_gpu else 3, help="the first is not timed")
@@ -37,9 +38,10 @@ def main() -> None:
 
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        data = given.data or generate_rows(folder / "rows.jsonl", 2 * given.steps * given.batch, words=80)
+        generated = generate_rows(folder / "rows.jsonl", 2 * given.steps * given.batch, words=80)
         model = random_llama(folder / "model") if given.model == RANDOM_MODEL else given.model
-        work = Work(folder, model, source_of(data), given.steps, given.batch, given.precision)
+        source, pairs = source_of(given.data or generated), given.pairs or generated
+        work = Work(folder, model, source, given.steps, given.batch, given.precision, pairs)
         device = torch.cuda.get_device_name() if on_gpu else f"CPU, {given.threads} thread(s)"
         print(f"{given.model} in {given.precision} on {device}. {given.steps} steps of {given.batch} rows.")
         for part in given.parts or beside.PARTS:

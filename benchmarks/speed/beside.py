@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 import torch
@@ -14,9 +14,10 @@ from benchmarks.speed import ceiling, sides
 from benchmarks.speed.sides import Failed, Run
 from benchmarks.speed.work import Work
 
-OURS, TUNED, DEFAULTS = "ours", "TRL, tuned", "TRL's defaults"
+OURS, TUNED, DEFAULTS, OWN_LOSS = "ours", "TRL, tuned", "TRL's defaults", "TRL, tuned and without its loss"
 # Relative. In fp32 it is what the engines are held to.
 _TOLERANCES = {"fp32": 1e-4, "bf16": 0.02}
+_LENGTH_TOLERANCE = 0.25
 
 
 def _rows(count: int, **more: Any) -> dict[str, Any]:
@@ -25,17 +26,19 @@ def _rows(count: int, **more: Any) -> dict[str, Any]:
 
 def _sft_candidates() -> list[dict[str, Any]]:
     if not torch.cuda.is_available():
-        return [_rows(1), _rows(1, own_loss=True), _rows(2, padding_free=True)]
+        return [_rows(1), _rows(2, padding_free=True)]
     flash = {"padding_free": True, "attention": "flash_attention_2"}
     kinds = ({}, {"padding_free": True}, flash, {"torch_compile": True}, flash | {"use_liger_kernel": True})
     return [_rows(count, **kind) for count in (4, 16) for kind in kinds]
 
 
-def _fastest(work: Work, lora: bool, candidates: list[dict[str, Any]]) -> dict[str, Any]:
-    speeds = []
+def _fastest(
+    work: Work, lora: bool, candidates: list[dict[str, Any]], speed: str = "tokens_per_second"
+) -> dict[str, Any]:
+    work, speeds = replace(work, steps=max(2, work.steps // 2)), []
     for settings in candidates:
         try:
-            speeds.append(sides.trl(work, lora, settings).tokens_per_second)
+            speeds.append(getattr(sides.trl(work, lora, settings), speed))
             print(f"TRL with {settings}: {speeds[-1]:,.0f} tokens/s", flush=True)
         except Failed as failure:
             speeds.append(0)
@@ -81,10 +84,11 @@ def _table(runs: dict[str, list[Run]], share_of_ceiling: Callable[[float], str])
 
 
 def sft(work: Work, rounds: int, lora: bool) -> None:
-    tuned = _fastest(replace(work, steps=min(work.steps, max(2, work.steps // 2))), lora, _sft_candidates())
+    tuned = _fastest(work, lora, _sft_candidates())
     runners = {
         OURS: partial(sides.ours, work, lora),
         TUNED: partial(sides.trl, work, lora, tuned),
+        OWN_LOSS: partial(sides.trl, work, lora, tuned | {"own_loss": True}),
         DEFAULTS: partial(sides.trl, work, lora, {}),
     }
     peak = ceiling.flops_per_second(work.precision)
@@ -96,4 +100,30 @@ def sft(work: Work, rounds: int, lora: bool) -> None:
     _require_same_losses(runs, work.precision)
 
 
-PARTS = {"lora": partial(sft, lora=True), "full": partial(sft, lora=False)}
+def _beside_tuned(work: Work, rounds: int, candidates: list[dict[str, Any]], speed: str) -> dict[str, list[Run]]:
+    tuned = _fastest(work, True, candidates, speed)
+    runs = in_turns({OURS: partial(sides.ours, work, True), TUNED: partial(sides.trl, work, True, tuned)}, rounds)
+    print("\n| With LoRA | Tokens/s | Peak MiB |\n|---|---|---|")
+    for name, side in runs.items():
+        speeds, peak = (median(map(attrgetter(figure), side)) for figure in (speed, "peak_bytes"))
+        print(f"| {name} | {speeds:,.0f} | {peak / 2**20:,.0f} |")
+    print(f"\nOurs over TRL's speed: {ratios(runs[OURS], runs[TUNED], speed)}.")
+    return runs
+
+
+def dpo(work: Work, rounds: int) -> None:
+    counts = (4, 16) if torch.cuda.is_available() else (1, 4)
+    candidates = [_rows(count, precompute_ref_log_probs=ahead) for count in counts for ahead in (False, True)]
+    _require_same_losses(_beside_tuned(work.for_dpo(), rounds, candidates, "overall_tokens_per_second"), work.precision)
+
+
+def grpo(work: Work, rounds: int) -> None:
+    candidates = [_rows(count) for count in ((16, 64) if torch.cuda.is_available() else (2, 8))]
+    runs = _beside_tuned(work.for_grpo(), rounds, candidates, "tokens_per_second")
+    ours, theirs = (mean(step["completionLength"] for step in side[0].steps[1:]) for side in runs.values())
+    print(f"The sides sample differently. A completion has {ours:.1f} tokens in ours, and {theirs:.1f} in TRL's.")
+    if abs(ours / theirs - 1) > _LENGTH_TOLERANCE:
+        sys.exit("That is too far apart: the sides did not do the same work. Use more steps.")
+
+
+PARTS = {"lora": partial(sft, lora=True), "full": partial(sft, lora=False), "dpo": dpo, "grpo": grpo}

@@ -19,7 +19,7 @@ def flops_per_token(work: Work, lora: bool) -> float:
     # A product forward, one for its input's gradient, and one for its weight's if that trains.
     products = 2 if lora else 3
     layers = sum(products * rows * columns + 3 * lora * _RANK * (rows + columns) for rows, columns in shapes)
-    sequences = work.sequences[work.batch :]
+    sequences = [sequence for row in work.rows[work.batch :] for sequence in row]
     lengths = [len(sequence["ids"]) for sequence in sequences]
     supervised = sum(label >= 0 for sequence in sequences for label in sequence["labels"])
     head = products * model.get_output_embeddings().weight.numel() * supervised

@@ -1,4 +1,4 @@
-"""TRL's SFTTrainer on tokenised rows. Arguments: what `sides.trl` wrote, and a file for each step's figures."""
+"""TRL's trainer for a job's method, on our tokens. Arguments: what `sides.trl` wrote, and a file for the figures."""
 
 import json
 import sys
@@ -6,15 +6,16 @@ import time
 from pathlib import Path
 
 import torch
+import trl
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback
-from trl import SFTConfig, SFTTrainer
 
 order, metrics = json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2])
-job, sequences, settings = order["job"], order["sequences"], order["settings"]
+job, rows, settings = order["job"], order["rows"], order["settings"]
 (source,), training, is_half = job["model"].values(), job["training"], job["strategy"]["precision"] == "bf16"
-batch = training["batchSize"]
+batch, generations = training["batchSize"], job.get("grpo", {}).get("generations", 1)
+tokenizer = AutoTokenizer.from_pretrained(source)
 
 
 class StepLog(TrainerCallback):
@@ -23,17 +24,56 @@ class StepLog(TrainerCallback):
 
     def on_log(self, args, state, control, logs, **_):
         if "loss" in logs:
-            rows, now = sequences[(state.global_step - 1) * batch :][:batch], time.time()
-            line = {"time": now, "seconds": now - self.began, "tokens": sum(len(row["ids"]) for row in rows)}
+            own, now = rows[(state.global_step - 1) * batch :][:batch], time.time()
+            length = logs.get("completions/mean_length", 0)
+            tokens = generations * sum(len(sequence["ids"]) + length for row in own for sequence in row)
+            line = {"time": now, "seconds": now - self.began, "tokens": tokens, "completionLength": length}
             with metrics.open("a") as file:
                 print(json.dumps(line | {"loss": logs["loss"]}), file=file)
 
 
-class OwnLoss(SFTTrainer):
-    """The model's own loss, over all its logits. Without Triton, TRL's chunked one computes them twice."""
+def sft():
+    class OwnLoss(trl.SFTTrainer):
+        """The model's own loss, over all its logits. Without Triton, TRL's chunked one computes them twice."""
 
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        return Trainer.compute_loss(self, model, inputs | {"use_cache": False}, return_outputs, num_items_in_batch)
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return Trainer.compute_loss(self, model, inputs | {"use_cache": False}, return_outputs, num_items_in_batch)
+
+    data = [{"input_ids": sequence["ids"], "labels": sequence["labels"]} for (sequence,) in rows]
+    trainer = OwnLoss if settings.pop("own_loss", False) else trl.SFTTrainer
+    return trainer, trl.SFTConfig, data, {"max_length": None, "train_sampling_strategy": "sequential"}
+
+
+def dpo():
+    class OnTokens(trl.DPOTrainer):
+        def _prepare_dataset(self, dataset, *_):
+            return dataset
+
+        def _precompute_ref_logps(self, *arguments):
+            print(order["referenceBegins"], flush=True)
+            return super()._precompute_ref_logps(*arguments)
+
+    def split(chosen, rejected):
+        start = chosen["labels"].count(-100)
+        answers = {"chosen_ids": chosen["ids"][start:], "rejected_ids": rejected["ids"][start:]}
+        return {"prompt_ids": chosen["ids"][:start], **answers}
+
+    data = [split(*row) for row in rows]
+    return OnTokens, trl.DPOConfig, data, {"max_length": None, "train_sampling_strategy": "sequential"}
+
+
+def grpo():
+    exec(job["grpo"]["rewards"][0]["source"], names := {})
+
+    def reward(completions, **_):
+        return [names["reward"](completion=completion) for completion in completions]
+
+    def trainer(**arguments):
+        return trl.GRPOTrainer(reward_funcs=reward, **arguments)
+
+    data = [{"prompt": tokenizer.decode(sequence["ids"])} for (sequence,) in rows]
+    sizes = {"num_generations": generations, "max_completion_length": job["grpo"]["maxNewTokens"]}
+    return trainer, trl.GRPOConfig, data, {"shuffle_dataset": False, **sizes}
 
 
 def with_our_adapter(model):
@@ -52,29 +92,28 @@ def with_our_adapter(model):
 # As ours: master weights in fp32, and frozen ones in the precision of the passes.
 stored = torch.bfloat16 if is_half and "lora" in job else torch.float32
 model = AutoModelForCausalLM.from_pretrained(source, dtype=stored, attn_implementation=settings.pop("attention", None))
-rows = min(batch, settings.pop("per_device_train_batch_size", 8))
-trainer = OwnLoss if settings.pop("own_loss", False) else SFTTrainer
-arguments = SFTConfig(
+per_pass = min(batch * generations, settings.pop("per_device_train_batch_size", 8))
+trainer, configuration, data, own_settings = {"sft": sft, "dpo": dpo, "grpo": grpo}[job["method"]]()
+arguments = configuration(
     output_dir=str(metrics.parent / "trl"),
     use_cpu=not torch.cuda.is_available(),
     bf16=is_half,
-    per_device_train_batch_size=rows,
-    gradient_accumulation_steps=batch // rows,
+    per_device_train_batch_size=per_pass,
+    gradient_accumulation_steps=batch * generations // per_pass,
     max_steps=training["maxSteps"],
-    max_length=None,
     learning_rate=training["learningRate"],
     lr_scheduler_type="constant",
-    train_sampling_strategy="sequential",
     logging_steps=1,
     save_strategy="no",
     report_to="none",
     disable_tqdm=True,
+    **own_settings,
     **settings,
 )
 trainer(
     model=with_our_adapter(model) if "lora" in job else model,
     args=arguments,
-    train_dataset=Dataset.from_list([{"input_ids": row["ids"], "labels": row["labels"]} for row in sequences]),
-    processing_class=AutoTokenizer.from_pretrained(source),
+    train_dataset=Dataset.from_list(data),
+    processing_class=tokenizer,
     callbacks=[StepLog()],
 ).train()

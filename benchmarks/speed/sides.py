@@ -17,6 +17,10 @@ import psutil
 from benchmarks.speed.work import Work
 from tests.support.command import FINETUNE
 
+_POLL_SECONDS = 0.25
+# How our log begins the line.
+_REFERENCE = "Scoring the reference"
+
 
 @dataclass(frozen=True)
 class Run:
@@ -25,6 +29,14 @@ class Run:
     began: float
     # Of the largest process: resident on a CPU, and on a GPU what the driver reports.
     peak_bytes: int
+    # When the side began to score dpo's reference, if it does that ahead.
+    reference_began: float | None
+
+    @property
+    def overall_tokens_per_second(self) -> float:
+        """Of all steps, with the reference, whether that is scored ahead or within them."""
+        began = self.reference_began or self.began + self.start_seconds
+        return sum(step["tokens"] for step in self.steps) / (self.steps[-1]["time"] - began)
 
     @property
     def tokens_per_second(self) -> float:
@@ -48,7 +60,7 @@ def ours(work: Work, lora: bool, environment: dict[str, str] | None = None, **sp
 
 
 def trl(work: Work, lora: bool, settings: dict[str, Any]) -> Run:
-    order = {"job": work.job(lora)["spec"], "sequences": work.sequences, "settings": settings}
+    order = {"job": work.job(lora)["spec"], "rows": work.rows, "settings": settings, "referenceBegins": _REFERENCE}
     (file := work.folder / "trl.json").write_text(json.dumps(order))
     (metrics := work.folder / "trl.jsonl").unlink(missing_ok=True)
     return _run([sys.executable, "-m", "benchmarks.speed.peer", file, metrics], metrics, work, {})
@@ -56,19 +68,22 @@ def trl(work: Work, lora: bool, settings: dict[str, Any]) -> Run:
 
 def _run(command: list[Any], metrics: Path, work: Work, environment: dict[str, str]) -> Run:
     began, peak, log = time.time(), 0, work.folder / "log"
+    reference_began = None
     with log.open("w") as output:
         process = psutil.Popen(command, stdout=output, stderr=output, env=os.environ | environment)
         try:
             while process.poll() is None:
                 with suppress(psutil.Error, OSError, ValueError):
                     peak = max(peak, _peak_of([process, *process.children(recursive=True)]))
-                time.sleep(0.25)
+                if not reference_began and _REFERENCE in log.read_text(errors="replace"):
+                    reference_began = time.time() - _POLL_SECONDS / 2
+                time.sleep(_POLL_SECONDS)
         finally:
             if process.poll() is None:
                 process.kill()
     if process.returncode:
         raise Failed(log.read_text()[-5000:])
-    return Run([json.loads(line) for line in metrics.read_text().splitlines()], began, peak)
+    return Run([json.loads(line) for line in metrics.read_text().splitlines()], began, peak, reference_began)
 
 
 def _peak_of(processes: list[psutil.Process]) -> int:

@@ -3,7 +3,7 @@
 import json
 import random
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,9 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANDOM_MODEL = "random-1b"
 _BILLION = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 _BILLION |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64, "max_position_embeddings": 8192}
+# No two completions are likely to score alike, so no group is left out.
+_REWARD = {"name": "bytes", "source": "def reward(completion, **row): return sum(completion.encode()) % 997"}
+_GRPO = {"generations": 8, "maxNewTokens": 48, "rewards": [_REWARD]}
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,9 @@ class Work:
     steps: int
     batch: int
     precision: str
+    # Preference data, for dpo.
+    pairs: Path
+    method: str = "sft"
 
     def job(self, lora: bool, **spec: Any) -> dict[str, Any]:
         training = {"maxSteps": self.steps, "batchSize": self.batch, "schedule": "constant"}
@@ -35,6 +41,8 @@ class Work:
         return manifest(
             model={"path": str(folder)} if folder.is_dir() else {"name": self.model, "path": None},
             data={"train": [self.source], "shuffle": False},
+            method=self.method,
+            grpo=_GRPO if self.method == "grpo" else None,
             lora={} if lora else None,
             training=training | {"learningRate": 2e-4 if lora else 2e-5},
             storage=None,
@@ -47,12 +55,20 @@ class Work:
         return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
     @cached_property
-    def sequences(self) -> list[dict[str, list[int]]]:
-        """`ids` and `labels` of each row, in the order of the steps."""
-        samples = self.check(self.job(lora=False), self.steps * self.batch)["samples"]
-        if len(samples) < self.steps * self.batch or any(len(sample["sequences"]) != 1 for sample in samples):
-            raise SystemExit(f"The data needs {self.steps * self.batch} rows, each of one sequence.")
-        return [sample["sequences"][0] for sample in samples]
+    def rows(self) -> list[list[dict[str, list[int]]]]:
+        """`ids` and `labels` of each row's sequences, in the order of the steps."""
+        count, sequences = self.steps * self.batch, 2 if self.method == "dpo" else 1
+        rows = [sample["sequences"] for sample in self.check(self.job(lora=False), count)["samples"]]
+        if len(rows) < count or any(len(row) != sequences for row in rows):
+            raise SystemExit(f"The data needs {count} rows, each of {sequences} sequence(s).")
+        return rows
+
+    def for_dpo(self) -> "Work":
+        return replace(self, method="dpo", source={"path": str(self.pairs.absolute())})
+
+    def for_grpo(self) -> "Work":
+        """As many sequences in a step."""
+        return replace(self, method="grpo", batch=max(1, self.batch // _GRPO["generations"]))
 
 
 def source_of(path: Path) -> dict[str, Any]:
@@ -64,7 +80,7 @@ def source_of(path: Path) -> dict[str, Any]:
 
 
 def generate_rows(path: Path, count: int, words: int) -> Path:
-    """Sums in words, with answers of about this many. No two begin alike, beyond what the template adds."""
+    """Sums in words, for every method, with answers of about this many."""
     draw = random.Random(0)
     things = ["apples", "pencils", "coins", "tickets", "stamps", "bricks", "eggs", "books"]
 
@@ -72,8 +88,11 @@ def generate_rows(path: Path, count: int, words: int) -> Path:
         sums = [(draw.randint(2, 9), draw.randint(2, 9), draw.choice(things)) for _ in range(max(1, words // 8))]
         return " ".join(f"{a} {thing} and {b} more make {a + b} {thing}." for a, b, thing in sums)
 
-    sizes = [(draw.randint(words // 4, words), draw.randint(words // 3, words * 5 // 3)) for _ in range(count)]
-    return write_rows(path, [{"prompt": text(asked), "completion": text(answered)} for asked, answered in sizes])
+    def row() -> dict[str, str]:
+        prompt, better, worse = (text(draw.randint(words // 3, most)) for most in (words, 2 * words, 2 * words))
+        return {"prompt": prompt, "completion": better, "chosen": better, "rejected": worse}
+
+    return write_rows(path, [row() for _ in range(count)])
 
 
 def random_llama(folder: Path, **sizes: int) -> str:

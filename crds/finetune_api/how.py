@@ -191,5 +191,7 @@ class FailurePolicy(Section):
     """The job fails after more failures than this with no new checkpoint between them. Preemptions are free."""
     hang_timeout_seconds: Positive = 600
     """A rank that makes no progress for this long has hung, which is a failure."""
+    reward_timeout_seconds: Positive = 60
+    """A call of a grpo reward that takes longer than this, or than hangTimeoutSeconds, fails the job."""
     grace_period_seconds: Count = 120
     """The time that workers get to finish their step and save, when they are asked to stop."""

@@ -4,14 +4,27 @@ from typing import Literal
 
 from finetune_api.base import Count, Positive, Rule, Section
 from finetune_api.how import Checkpoint, Evaluation, Export, FailurePolicy, Strategy, Tracking, Workers
-from finetune_api.what import Data, Lora, Model, Storage, Training
+from finetune_api.what import METHOD_FORMATS, Data, Dpo, Grpo, Lora, Model, Storage, Training
 
-WHAT = ("model", "data", "method", "lora", "training", "storage")
+WHAT = ("model", "data", "method", "dpo", "grpo", "lora", "training", "storage")
 # The workers are not told of these, so an edit of them interrupts nothing.
 FOR_THE_OPERATOR = ("suspend", "ttl_seconds_after_finished", "active_deadline_seconds")
 
-DEFAULT_LEARNING_RATES = {"sft": 2e-5}
+DEFAULT_LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "grpo": 1e-6}
+METHODS = tuple(DEFAULT_LEARNING_RATES)
 ADAPTER_RATE_FACTOR = 10
+
+
+def _format_rule(method: str, name: str) -> Rule:
+    fits = f"all(source, source.format == 'auto' || (source.format == '{name}') == (self.method == '{method}'))"
+    return Rule(
+        f"method {method} needs data of the format {name}, and no other method reads that",
+        f"self.data.train.{fits} && (!has(self.data.eval) || self.data.eval.{fits})",
+        lambda self: all(
+            source.format == "auto" or (source.format == name) == (self.method == method)
+            for source in (*self.data.train, *self.data.eval)
+        ),
+    )
 
 
 class Spec(Section):
@@ -19,8 +32,12 @@ class Spec(Section):
     """The model to start from."""
     data: Data
     """The training data."""
-    method: Literal["sft"] = "sft"
-    """The objective. `sft` is cross-entropy on what the model would have to generate."""
+    method: Literal["sft", "dpo", "grpo"] = "sft"
+    """The objective. `sft` learns from answers, `dpo` from better and worse answers, and `grpo` from rewards."""
+    dpo: Dpo = Dpo()
+    """The settings of dpo. Other methods ignore them."""
+    grpo: Grpo | None = None
+    """The settings of grpo, which needs them. Other methods ignore them."""
     lora: Lora | None = None
     """Train a LoRA adapter. Absent: all weights train."""
     training: Training = Training()
@@ -64,6 +81,12 @@ class Spec(Section):
                 or self.strategy.parallelism.divides(self.workers.nodes * self.workers.processes)
             ),
         ),
+        Rule(
+            "method grpo needs grpo.rewards",
+            "self.method != 'grpo' || has(self.grpo)",
+            lambda self: self.method != "grpo" or self.grpo,
+        ),
+        *(_format_rule(method, name) for method, name in METHOD_FORMATS.items()),
         Rule(
             "set lora or model.adapter, not both: an adapter brings its own settings",
             "!has(self.lora) || !has(self.model.adapter)",

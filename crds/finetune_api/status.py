@@ -41,6 +41,8 @@ class Progress(Document):
     """The steps of the whole run."""
     loss: float | None = None
     """The last finished step's loss."""
+    reward: float | None = None
+    """Its mean reward, where the method has rewards."""
     tokens_per_second: int | None = None
     """The recent speed, over all ranks."""
     eta_seconds: int | None = None
@@ -58,9 +60,9 @@ class Evaluated(Document):
     step: int
     """The latest step that was evaluated."""
     loss: float
-    """The cross-entropy over the supervised tokens of the held-out rows."""
-    accuracy: float
-    """The share of those tokens that were the model's likeliest."""
+    """The method's loss on the held-out rows. For grpo it is the mean reward, negated."""
+    accuracy: float | None = None
+    """For sft the share of tokens that were the model's likeliest, and for dpo of pairs that it ranks rightly."""
     best: SavedCheckpoint | None = None
     """With keepBest, the checkpoint with the lowest evaluation loss."""
     best_loss: float | None = None

@@ -11,7 +11,10 @@ COLUMNS = (
     *("messages", "conversations", "tools", "system"),
     *("instruction", "input", "output", "history"),
     *("prompt", "completion", "text"),
+    *("chosen", "rejected"),
 )
+# The methods whose rows have one format, which no other method reads.
+METHOD_FORMATS = {"dpo": "preference", "grpo": "prompt"}
 HUB_DATA = "hf://datasets/"
 ALL_LINEAR = "all-linear"
 _S3_URI = "^s3://[-.A-Za-z0-9_]+(/[^/]+)*/?$"
@@ -73,8 +76,10 @@ class Source(Section):
     """The split of a Hub data set. Absent: train."""
     revision: Name | None = None
     """The branch, tag or commit of a Hub data set. Absent: main."""
-    format: Literal["auto", "messages", "sharegpt", "prompt-completion", "alpaca", "text"] = "auto"
-    """The rows' format. `auto` goes by each row's columns."""
+    format: Literal["auto", "messages", "sharegpt", "prompt-completion", "alpaca", "text", "preference", "prompt"] = (
+        "auto"
+    )
+    """The rows' format. `auto` is preference for dpo and prompt for grpo, and for sft goes by each row's columns."""
     columns: dict[str, Name] = Field({}, max_length=16)
     """Our column names mapped to the file's, such as {prompt: question, completion: answer}."""
     repeat: float = Field(1, gt=0, le=1000)
@@ -122,6 +127,42 @@ class Data(Section):
     )
 
 
+class Dpo(Section):
+    beta: float = Field(0.1, gt=0)
+    """Scales the log-ratios. The higher it is, the closer the model stays to the one that it started from."""
+
+
+class Reward(Section):
+    name: Annotated[str, Field(max_length=63, pattern="^[A-Za-z0-9][-_.A-Za-z0-9]*$")]
+    """Names it in the metrics and in errors."""
+    weight: float = 1.0
+    """A completion's reward is the sum of all rewards, each times its weight."""
+    source: Annotated[str, Field(min_length=1, max_length=2**16)]
+    """Python that defines `reward(prompt, completion, **row)`, which returns a finite number. It runs in the workers,
+    and gets the row's other columns as keyword arguments."""
+
+
+class Grpo(Section):
+    generations: Annotated[int, Field(ge=2, le=1024), WHOLE] = 8
+    """Completions that are sampled for each prompt, and compared with each other."""
+    max_new_tokens: Positive = 256
+    """The most tokens in a completion. It also ends where the sequence reaches data.maxLength."""
+    temperature: float = Field(1.0, ge=0.001)
+    """Divides the logits when sampling."""
+    beta: float = Field(0.0, ge=0)
+    """The weight of the penalty for straying from the model that the job started from."""
+    rewards: list[Reward] = Field(min_length=1, max_length=32)
+    """What a completion is scored by."""
+
+    rules = (
+        Rule(
+            "each reward needs a name of its own",
+            "self.rewards.all(one, self.rewards.exists_one(other, other.name == one.name))",
+            lambda self: len({reward.name for reward in self.rewards}) == len(self.rewards),
+        ),
+    )
+
+
 class Lora(Section):
     rank: Annotated[int, Field(ge=1, le=2**16), WHOLE] = 16
     """The rank of each update."""
@@ -151,9 +192,9 @@ class Training(Section):
     max_steps: Positive | None = None
     """The number of optimizer steps. It wins over epochs."""
     batch_size: Annotated[int, Field(ge=1, le=2**20), WHOLE] = 32
-    """Rows in one optimizer step, over all ranks."""
+    """Rows in one optimizer step, over all ranks. For grpo these are prompts."""
     learning_rate: float | None = Field(None, ge=0)
-    """The peak learning rate. Absent: 2e-5, or 2e-4 with an adapter."""
+    """The peak learning rate. Absent: 2e-5 for sft and 1e-6 for dpo and grpo, or ten times that with an adapter."""
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
     """How the learning rate falls after the warm-up."""
     warmup_steps: Count = 0
@@ -165,7 +206,7 @@ class Training(Section):
     max_grad_norm: float = Field(1.0, ge=0)
     """Gradients are clipped to this global norm. 0: no clipping."""
     seed: Annotated[int, Field(ge=0, le=2**53), WHOLE] = 42
-    """Decides the order of the rows, LoRA's initial weights and dropout."""
+    """Decides the order of the rows, LoRA's initial weights, dropout and sampling."""
 
 
 class Storage(Section):

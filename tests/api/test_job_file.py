@@ -88,10 +88,12 @@ def test_a_bad_file_is_explained(load, text, words):
     assert words in str(refusal.value)
 
 
-@pytest.mark.parametrize("name", ["quickstart.yaml", "finetune.yaml"])
-def test_the_examples_are_valid_and_find_their_data(name):
-    source = load_job(ROOT / "examples" / name, []).spec.data.train[0]
-    assert (ROOT / "examples" / source.path).is_file()
+@pytest.mark.parametrize(
+    "file", [*ROOT.glob("examples/*.yaml"), *ROOT.glob("examples/chain/?-*.yaml")], ids=lambda path: path.name
+)
+def test_the_examples_are_valid_and_find_their_data(file):
+    source = load_job(file, []).spec.data.train[0]
+    assert source.path.startswith("hf://") or (file.parent / source.path).is_file()
 
 
 def test_the_cluster_example_carries_the_example_rows():

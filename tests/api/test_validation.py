@@ -8,6 +8,7 @@ from finetune_operator.cli.job_file import JobFileError, load_job
 from tests.support.jobs import manifest
 
 MEGATRON = {"type": "megatron", "parallelism": {"tensor": 2, "pipeline": 2}}
+REWARD = {"name": "short", "source": "def reward(prompt, completion, **row):\n    return -len(completion)"}
 # Each with the words that both have to say.
 REFUSED = {
     "no model": (manifest(model=None), "spec.model"),
@@ -57,6 +58,12 @@ REFUSED = {
     "no repeats": (manifest(data={"train": [{"path": "a", "repeat": 0}]}), "repeat"),
     "held out twice": (manifest(data={"eval": [{"path": "a"}], "evalFraction": 0.1}), "eval or evalFraction, not both"),
     "nothing to evaluate on": (manifest(evaluation={"everySteps": 5}), "needs data.eval or data.evalFraction"),
+    "no rewards": (manifest(method="grpo"), "method grpo needs grpo.rewards"),
+    "rewards of one name": (manifest(grpo={"rewards": [REWARD] * 2}), "each reward needs a name of its own"),
+    "nothing to compare": (manifest(grpo={"rewards": [REWARD], "generations": 1}), "spec.grpo.generations"),
+    "no beta": (manifest(method="dpo", dpo={"beta": 0}), "spec.dpo.beta"),
+    "pairs for sft": (manifest(data={"train": [{"path": "a", "format": "preference"}]}), "method dpo needs data"),
+    "chats for dpo": (manifest(method="dpo", data={"eval": [{"path": "a", "format": "messages"}]}), "method dpo needs"),
     "unknown tracker": (manifest(tracking={"comet": {}}), "spec.tracking.comet"),
     "a batch past the limit": (manifest(training={"batchSize": 2**20 + 1}), "spec.training.batchSize"),
     "long name": (manifest("x" * 41), "metadata.name"),
@@ -73,6 +80,8 @@ ACCEPTED = {
         evaluation={"everySteps": 5},
         tracking={"tensorboard": {}, "mlflow": {"uri": "http://mlflow:5000"}, "wandb": {}},
     ),
+    "dpo": manifest(method="dpo", data={"train": [{"path": "a", "format": "preference", "columns": {"chosen": "b"}}]}),
+    "grpo, with another method's block": manifest(method="grpo", grpo={"rewards": [REWARD]}, dpo={"beta": 0.2}),
     "longest name": manifest("x" * 40),
     "whole number written as a float": manifest(training={"maxSteps": 1e3, "learningRate": 1}),
     "another engine's block": manifest(strategy={"type": "fsdp", "deepspeed": {"stage": 3}}),

@@ -2,6 +2,9 @@
 
 import pytest
 
+# For the mark `preload`.
+ENGINE_MODULES = tuple(f"finetune_worker.strategies.{name}" for name in ("deepspeed", "megatron", "megatron_fsdp"))
+
 
 def first_of_kind(*values, id):
     """A case that `make test` runs."""

@@ -32,6 +32,8 @@ _SIZES = {
     "initializer_range": 0.1,
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True}
+# On some CPUs bitsandbytes' own layer is wrong unless each row is a whole number of blocks.
+WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
 WORDS = ["pod", "node", "save", "step", "loss", "rank", "a", "the", "naïve", "数"]
 
 
@@ -85,6 +87,21 @@ def chats(count, seed=0):
         {"messages": [turn(role) for _ in range(draw.randint(1, 2)) for role in ("user", "assistant")]}
         for _ in range(count)
     ]
+
+
+def pairs(count):
+    """Conversations as prompts. The better answer has no long word."""
+    draw = random.Random(0)
+
+    def answer(words):
+        return " ".join(draw.choices(words, k=draw.randint(1, 5)))
+
+    prompts = (chat["messages"][:-1] for chat in chats(count))
+    return [{"prompt": prompt, "chosen": answer(WORDS[6:]), "rejected": answer(WORDS[:6])} for prompt in prompts]
+
+
+def prompts(count):
+    return [{"prompt": chat["messages"][0]["content"], "bonus": index % 3} for index, chat in enumerate(chats(count))]
 
 
 def write_rows(path, rows):

@@ -7,6 +7,7 @@ from finetune_api.what import Data
 from finetune_worker.data.dataset import Dataset, held_out
 from finetune_worker.data.finding import find_sources
 from finetune_worker.data.preparing import write_dataset
+from finetune_worker.data.sources import SourceReader
 from finetune_worker.data.tokenising import Tokeniser
 from finetune_worker.places import Inputs
 from finetune_worker.run_folder.folder_store import FolderStore
@@ -58,13 +59,14 @@ class Reading:
         (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
 
-    def prepare(self, *train, template=CHAT_TEMPLATE, tokenizer=None, arguments=None, **settings):
+    def prepare(self, *train, template=CHAT_TEMPLATE, tokenizer=None, arguments=None, method="sft", **settings):
         sources = [{"path": source} if isinstance(source, str) else source for source in train]
         data, self.key = Data.model_validate({"train": sources, **settings}), str(next(self._keys))
         self.tokenizer = tokenizer or byte_tokenizer(template)
         tokeniser = Tokeniser(self.tokenizer, [self.tokenizer.eos_token_id], arguments, data.supervise == "last")
         self.sources = find_sources(data, self.inputs)
-        self.summary = write_dataset(data, self.sources, tokeniser, data.max_length, self.store, self.key)
+        reader = SourceReader(data, tokeniser, data.max_length, method)
+        self.summary = write_dataset(data, self.sources, tokeniser, reader, self.store, self.key)
         self.counts, self.warnings = self.summary.counts, self.summary.warnings
         self.rows = list(Dataset(self.store, self.key))
         return self._shown(self.rows)

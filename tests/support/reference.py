@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from finetune_api.spec import Spec
 from finetune_worker.boxes import Box
 from finetune_worker.model.lora import fill_initial
+from tests.support.plain_methods import METHODS
 
 
 def assert_parity(curve, expected, loss=1e-4, norm=1e-3):
@@ -37,18 +38,9 @@ def plain_curve(spec):
 
 def plain_run(spec):
     """Returns each step's loss and gradient norm, and the trained model."""
-    return _plain_run(spec.model_dump_json(include={"model", "data", "lora", "training"}, exclude_none=True))
-
-
-def _sample(tokenizer, messages):
-    """For the tests' template, which writes each turn as a header, its content and a stop token, then a newline."""
-    ids, labels = [], []
-    for message in messages:
-        header = tokenizer.encode(f"{'' if not ids else chr(10)}<|start|>{message['role']}\n", add_special_tokens=False)
-        body = tokenizer.encode(f"{message['content']}<|end|>", add_special_tokens=False)
-        ids += header + body
-        labels += [-100] * len(header) + (body if message["role"] == "assistant" else [-100] * len(body))
-    return torch.tensor(ids), torch.tensor(labels)
+    return _plain_run(
+        spec.model_dump_json(include={"model", "data", "method", "dpo", "grpo", "lora", "training"}, exclude_none=True)
+    )
 
 
 def _with_adapter(model, spec):
@@ -103,7 +95,7 @@ def _plain_run(spec_json):
     tokenizer = AutoTokenizer.from_pretrained(spec.model.path)
     model = _initial_model(spec).train()
     lines = Path(spec.data.train[0].path).read_text(encoding="utf-8").splitlines()
-    samples = [_sample(tokenizer, json.loads(line)["messages"]) for line in lines]
+    samples, method = list(enumerate(map(json.loads, lines))), METHODS[spec.method](spec, tokenizer, model)
     epoch = [samples[start : start + training.batch_size] for start in range(0, len(samples), training.batch_size)]
     steps = training.max_steps or math.ceil(training.epochs * len(epoch))
 
@@ -121,12 +113,8 @@ def _plain_run(spec_json):
     scheduler = get_scheduler(name, optimizer, training.warmup_steps, steps)
     curve = []
     for step in range(steps):
-        batch = epoch[step % len(epoch)]
-        supervised = sum(int((labels != -100).sum()) for _, labels in batch)
         total = 0.0
-        for ids, labels in batch:
-            logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
-            loss = torch.nn.functional.cross_entropy(logits, labels[1:], reduction="sum") / supervised
+        for loss in method.losses(step + 1, epoch[step % len(epoch)]):
             loss.backward()
             total += loss.item()
         norm = torch.nn.utils.clip_grad_norm_(weights, training.max_grad_norm or math.inf)

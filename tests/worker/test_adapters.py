@@ -14,13 +14,12 @@ from finetune_worker.errors import InvalidModel
 from finetune_worker.model.blueprint import Blueprint
 from finetune_worker.model.files import locate
 from finetune_worker.places import Inputs
-from tests.support.cases import first_of_kind, in_matrix
+from tests.support.cases import ENGINE_MODULES, first_of_kind, in_matrix
 from tests.support.jobs import manifest
 from tests.support.models import EXPERTS, save_adapter
 from tests.support.reference import assert_parity, logits, plain_run
 
-ENGINES = ("deepspeed", "megatron", "megatron_fsdp")
-pytestmark = [pytest.mark.gpu, pytest.mark.preload(*(f"finetune_worker.strategies.{name}" for name in ENGINES))]
+pytestmark = [pytest.mark.gpu, pytest.mark.preload(*ENGINE_MODULES)]
 
 SETTINGS = {"data": {"shuffle": False}, "training": {"maxSteps": 4, "learningRate": 0.005, "weightDecay": 0.1}}
 TIED, UNTIED = {}, {"tie_word_embeddings": False}

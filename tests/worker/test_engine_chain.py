@@ -7,13 +7,12 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from tests.support.cases import first_of_kind, in_matrix
+from tests.support.cases import ENGINE_MODULES, first_of_kind, in_matrix
 from tests.support.jobs import ROOT
 from tests.support.models import EXPERTS
 from tests.support.reference import assert_parity, plain_run
 
-ENGINES = ("deepspeed", "megatron", "megatron_fsdp")
-pytestmark = [pytest.mark.gpu, pytest.mark.preload(*(f"finetune_worker.strategies.{name}" for name in ENGINES))]
+pytestmark = [pytest.mark.gpu, pytest.mark.preload(*ENGINE_MODULES)]
 
 
 def zero(stage):

@@ -9,13 +9,12 @@ from huggingface_hub import ModelCard
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.cases import first_of_kind, in_matrix
+from tests.support.cases import ENGINE_MODULES, first_of_kind, in_matrix
 from tests.support.models import chats, write_rows
 from tests.support.reference import _sample, assert_same_run
 from tests.support.trial import TWO, send
 
-ENGINES = ("deepspeed", "megatron", "megatron_fsdp")
-pytestmark = [pytest.mark.gpu, pytest.mark.preload(*(f"finetune_worker.strategies.{name}" for name in ENGINES))]
+pytestmark = [pytest.mark.gpu, pytest.mark.preload(*ENGINE_MODULES)]
 
 HELD_OUT = chats(33)[22:]
 

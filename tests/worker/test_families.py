@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from finetune_worker.data.rows import TokenSequence
 from finetune_worker.errors import JobError
-from finetune_worker.methods.sft import Sft
+from finetune_worker.methods.sft import loss_function
 from tests.support.cases import in_matrix
 from tests.support.engines import build, dealt, on_ranks
 from tests.support.models import EXPERTS, VOCABULARY, byte_tokenizer
@@ -109,7 +109,7 @@ def first_steps(spec, group, folders):
             results[name] = None, str(refusal)
             continue
         batches = dealt(strategy, rows)
-        results[name] = strategy.accumulate(batches, Sft().loss_function(rows)).item(), log.getvalue()
+        results[name] = strategy.accumulate(batches, loss_function(rows)).item(), log.getvalue()
     return results
 
 

@@ -8,13 +8,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from finetune_worker.data.rows import TokenSequence
-from finetune_worker.methods.sft import Sft
-from tests.support.cases import first_of_kind, in_matrix
+from finetune_worker.methods.sft import loss_function
+from tests.support.cases import ENGINE_MODULES, first_of_kind, in_matrix
 from tests.support.engines import build, dealt, on_ranks
 from tests.support.models import EXPERTS, VOCABULARY
 
-ENGINES = ("deepspeed", "megatron", "megatron_fsdp")
-pytestmark = [pytest.mark.gpu, pytest.mark.preload(*(f"finetune_worker.strategies.{name}" for name in ENGINES))]
+pytestmark = [pytest.mark.gpu, pytest.mark.preload(*ENGINE_MODULES)]
 
 LLAMA = ("llama", {"attention_dropout": 0.3, "tie_word_embeddings": False})
 TIED = ("llama", {"attention_dropout": 0.3})
@@ -73,7 +72,7 @@ def three_steps(spec, group, sequences, measures):
         torch.manual_seed(step)
         if measures:
             measured.append(strategy.measure(dealt(strategy, rows), sums).cpu().numpy())
-        loss = strategy.accumulate(dealt(strategy, rows[step:]), Sft().loss_function(rows[step:]))
+        loss = strategy.accumulate(dealt(strategy, rows[step:]), loss_function(rows[step:]))
         trained.append((loss.item(), strategy.update(0.01, 1.0)))
     held = strategy.state()
     return measured, trained, state()

@@ -13,7 +13,7 @@ from finetune_worker.model.libraries import bitsandbytes
 from finetune_worker.model.nf4 import Nf4Linear
 from tests.support.cases import first_of_kind, in_matrix
 from tests.support.engines import build, on_ranks
-from tests.support.models import save_adapter
+from tests.support.models import WHOLE_BLOCKS, save_adapter
 from tests.support.reference import assert_parity, logits, plain_curve
 
 pytestmark = pytest.mark.gpu
@@ -22,8 +22,6 @@ NF4 = {"quantization": "nf4"}
 SETTINGS = {"data": {"shuffle": False}, "training": {"maxSteps": 4, "learningRate": 0.005}}
 LORA = {"rank": 2, "targets": ["q_proj", "down_proj"]}
 GPT2 = {"family": "gpt2", "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "head_dim": None}
-# On some CPUs bitsandbytes' own layer is wrong unless each row is a whole number of blocks.
-WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
 
 
 @pytest.mark.parametrize(
@@ -35,7 +33,7 @@ WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
     ],
 )
 def test_it_trains_as_in_transformers_and_resumes_under_the_other_engine(make_trial, tiny_model, config, lora, ranks):
-    base = tiny_model(**WIDE | config)
+    base = tiny_model(**WHOLE_BLOCKS | config)
     trial = make_trial(base, model=NF4, lora=lora, output={"merge": True}, **SETTINGS)
     trial.run_until(2, ranks, strategy={"type": "fsdp"})
     assert trial.finish(strategy={"type": "ddp"}).report.resumption.step == 2
@@ -50,7 +48,7 @@ def test_it_trains_as_in_transformers_and_resumes_under_the_other_engine(make_tr
 @pytest.mark.matrix
 @pytest.mark.parametrize(("first", "second"), [("ddp", "fsdp"), ("fsdp", "ddp")])
 def test_an_adapter_goes_on_in_half_precision(make_trial, tiny_model, tmp_path, first, second):
-    base = tiny_model(**WIDE)
+    base = tiny_model(**WHOLE_BLOCKS)
     trial = make_trial(base, model=NF4 | {"adapter": {"path": str(save_adapter(tmp_path, base))}}, **SETTINGS)
     trial.run_until(2, 2, strategy={"type": first, "precision": "bf16", "activationCheckpointing": "full"})
     trial.finish(2, strategy={"type": second, "precision": "fp16", "offload": "all" if second == "fsdp" else "none"})

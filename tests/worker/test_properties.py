@@ -151,7 +151,7 @@ def test_the_head_in_chunks_has_the_values_and_gradients_of_the_whole():
         calls.append(len(targets))
         return head.pick(hidden @ weight.T, targets)
 
-    chunked = head.in_chunks(score, hidden, targets, vocabulary=2**23)
+    chunked = head.in_chunks(score, hidden, targets, vocabulary=head.CHUNK_LOGITS["cpu"] // 4)
     assert calls == [4, 4, 2]
     whole = score(hidden, targets)
     torch.testing.assert_close(chunked, whole)

@@ -153,6 +153,12 @@ def test_without_a_tracker_nothing_is_started_or_written(tmp_path):
     assert rank.store.names_in("") == ["writers"]
 
 
+def test_each_reward_is_a_metric_of_its_own():
+    first, second = steps(1, 2)
+    before, after = Journal([first, second.model_copy(update={"rewards": {"short": -2.0}})]).read(0, 2)
+    assert {name: after.metrics[name] for name in after.metrics.keys() - before.metrics.keys()} == {"rewards/short": -2}
+
+
 def test_a_step_takes_about_a_hundred_bytes_however_far_a_tracker_is_behind():
     history = steps(1, 5000)
     tracemalloc.start()

@@ -7,10 +7,11 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
+from transformers.models.qwen2 import modeling_qwen2
 
 from finetune_worker.data.rows import TokenSequence
 from finetune_worker.group import collectives_begun
-from finetune_worker.methods.sft import Sft
+from finetune_worker.methods.sft import loss_function
 from finetune_worker.model import fused, head
 from tests.support.cases import first_of_kind, in_matrix
 from tests.support.engines import build, dealt, on_ranks
@@ -19,7 +20,8 @@ ROWS = [[TokenSequence.of([row, *range(9)], [True] * 10)] for row in range(12)]
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
-def test_fused_layers_give_the_values_and_gradients_of_those_they_replace(tiny_model, dropout):
+def test_fused_layers_give_the_values_and_gradients_of_those_they_replace(tiny_model, monkeypatch, dropout):
+    monkeypatch.setattr(modeling_qwen2, "apply_rotary_pos_emb", rotate := modeling_qwen2.apply_rotary_pos_emb)
     plain = AutoModelForCausalLM.from_pretrained(tiny_model("qwen2"))
     inject_adapter_in_model(
         LoraConfig(target_modules="all-linear", lora_dropout=dropout, init_lora_weights=False), plain
@@ -27,8 +29,10 @@ def test_fused_layers_give_the_values_and_gradients_of_those_they_replace(tiny_m
     for name, weight in plain.named_parameters():
         weight.requires_grad_("lora_" in name or "norm" in name)
     fast, results = copy.deepcopy(plain), []
-    assert fused.fuse(fast, torch.float32) == {"LoRA layers": 14, "gates": 2, "norms": 4}
     for model in (plain, fast):
+        if model is fast:
+            assert fused.fuse(fast, torch.float32) == {"LoRA layers": 14, "gates": 2, "norms": 4}
+            assert modeling_qwen2.apply_rotary_pos_emb is not rotate
         torch.manual_seed(0)
         ids = torch.arange(24).view(2, 12)
         loss = model.train()(ids, labels=ids).loss
@@ -65,7 +69,7 @@ def cost_of_steps(spec, group):
     for rows in (ROWS[:2], ROWS[:2], ROWS):
         batches, before = dealt(strategy, rows), collectives_begun()
         with _Reads() as reads:
-            strategy.accumulate(batches, Sft().loss_function(rows))
+            strategy.accumulate(batches, loss_function(rows))
         strategy.update(0.01, 1.0)
         costs.append((reads.count, collectives_begun() - before))
     return costs[1:]

@@ -39,7 +39,7 @@ from finetune_worker.run_folder.result import Result
 from finetune_worker.run_folder.retention import Retention
 from finetune_worker.run_folder.snapshots import Snapshots
 from finetune_worker.run_folder.store import Store
-from finetune_worker.seam import Method, Setup, Strategy
+from finetune_worker.seam import Method, Needs, Run, Setup, Strategy
 from finetune_worker.tracking import Trackers
 
 log = logging.getLogger(__name__)
@@ -84,11 +84,17 @@ class Attempt:
                 self._warn("DataWarning", warning)
             if more := run.data.warnings[_DATA_NOTICES:]:
                 self._warn("DataWarning", f"The leader's log has {len(more)} more. `finetune check` shows them too.")
-        method = methods.create(self.launch.spec)
+        spec, store, key = self.launch.spec, self.store, run.identity.data_key
+        kind = methods.load(spec.method)
         with heartbeat.while_data_moves("loading the model"):
-            strategy = self._build(run, method)
+            strategy = self._build(run, kind.needs(spec))
+        train = Dataset(store, key)
+        order = Order(len(train), spec.training, spec.data.shuffle)
+        method = kind(
+            Run(strategy, train, held_out(store, key, run.data), order, key, run.data.turn_end_ids, store, fence)
+        )
         heartbeat.begin("loading a checkpoint")
-        loop = self._resume(strategy, method, run, fence)
+        loop = self._resume(method, run, fence)
         # Until here a signal has killed the rank at once, as there was nothing to save.
         if not isinstance(loop.recorder, LeadRecorder):
             return Rescue(loop, self.leave).run()
@@ -148,14 +154,22 @@ class Attempt:
             self._announce_result(outputs.add_merged(result))
         return True
 
-    def _blueprint(self, run: OpenRun) -> Blueprint:
+    def _blueprint(self, run: OpenRun, has_dropout: bool = True) -> Blueprint:
         spec, inputs = self.launch.spec, Inputs.of(self.launch, self.store.patience)
-        return Blueprint(spec, locate(spec.model, inputs, run.identity.pins_for(spec)), run.identity.ties_as_configured)
+        files = locate(spec.model, inputs, run.identity.pins_for(spec))
+        return Blueprint(spec, files, run.identity.ties_as_configured, has_dropout)
 
-    def _build(self, run: OpenRun, method: Method) -> Strategy:
-        group, blueprint = self.group, self._blueprint(run)
+    def _build(self, run: OpenRun, needs: Needs) -> Strategy:
+        group, blueprint = self.group, self._blueprint(run, needs.has_dropout)
+        if (
+            group.leads
+            and not (needs.has_dropout or run.is_recorded)
+            and blueprint.lora
+            and blueprint.lora.lora_dropout
+        ):
+            self._warn("DropoutIgnored", f"The adapter has dropout, but {self.launch.spec.method} trains without any.")
         require_embeddings_for(run.data.largest_id, blueprint.config, blueprint.files)
-        chosen = self._plan(Sizes.of(blueprint.outline, self.launch.spec, run.data))
+        chosen = self._plan(sizes := Sizes.of(blueprint.outline, self.launch.spec, run.data, needs))
         spec = self.launch.spec.model_copy(update={"strategy": chosen.settings})
         self.announce(strategy=spec.strategy.type, data=run.data.counts, can_step_down=chosen.can_step_down)
         log.info("Loading the model on %d %s ranks, for %s", group.size, group.device.type, chosen.reason)
@@ -164,8 +178,8 @@ class Attempt:
         strategy = strategies.load(spec.strategy.type)
         if group.device.type == "cpu":
             host_memory.tune(lean=strategy.shards_weights(spec.strategy) or self.launch.assignment.step_downs > 0)
-        hints = method.weighs_targets_equally, chosen.keeps_whole_gradients
-        return strategy(Setup(spec, group, blueprint, run.data.longest_sequence, *hints))
+        hints = needs.weighs_targets_equally, chosen.keeps_whole_gradients
+        return strategy(Setup(spec, group, blueprint, sizes.longest_sequence, *hints))
 
     def _plan(self, sizes: Sizes) -> Plan:
         """The same on every rank: for the one with the least memory."""
@@ -177,8 +191,9 @@ class Attempt:
         ranks = Ranks(launch.assignment.nodes, launch.spec.workers.processes)
         return plan(launch.spec.strategy, sizes, ranks, hardware, launch.assignment.step_downs)
 
-    def _resume(self, strategy: Strategy, method: Method, run: OpenRun, fence: Fence) -> Loop:
+    def _resume(self, method: Method, run: OpenRun, fence: Fence) -> Loop:
         spec, assignment, group, store = self.launch.spec, self.launch.assignment, self.group, self.store
+        strategy, order = method.run.strategy, method.run.order
         trainable = strategy.setup.blueprint.trainable
         checkpoints = Checkpoints(
             store, fence, group, run.identity, trainable, strategy.state, Retention(spec, store), self.announce
@@ -188,8 +203,6 @@ class Attempt:
         if checkpoint:
             strategy.restored(position.updates)
             log.info("Resuming from step %d.", position.step)
-        dataset = Dataset(store, run.identity.data_key)
-        order = Order(len(dataset), spec.training, spec.data.shuffle)
         history = checkpoint.history() if checkpoint else b""
         warn = partial(self._warn, "TrackerFailed")
         track = partial(Trackers, spec, assignment.job_name, run.identity.run_id, store, fence, warn=warn)
@@ -200,9 +213,8 @@ class Attempt:
             if group.leads
             else Recorder(history, assignment.attempt, run.writer)
         )
-        steps = Steps(dataset, order, strategy.data_rank, strategy.data_size, strategy.max_tokens)
-        eval_rows = held_out(store, run.identity.data_key, run.data)
-        evaluator = Evaluator(strategy, eval_rows, order.total_steps) if eval_rows else None
+        steps = Steps(method.run.train, order, method.deal)
+        evaluator = Evaluator(method, method.run.held_out, order.total_steps) if method.run.held_out else None
         return Loop(strategy, method, steps, checkpoints, recorder, position, Gate(position.step), evaluator)
 
     def _keep_traceback(self, error: Exception, fence: Fence) -> None:

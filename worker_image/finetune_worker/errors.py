@@ -31,6 +31,14 @@ class InvalidStrategy(JobError):
     pass
 
 
+class StepRefused(JobError):
+    """All ranks raise it together, between updates, so the last finished step can still be saved."""
+
+
+class InvalidReward(StepRefused):
+    pass
+
+
 class RunMismatch(JobError):
     pass
 

@@ -116,12 +116,11 @@ class Group:
             with suppress(dist.DistStoreError):
                 store.wait([_ALARM], COLLECTIVE_TIMEOUT)
 
-    def sum(self, value: torch.Tensor, flags: Sequence[bool]) -> tuple[float, list[bool]]:
-        """Adds a scalar over the ranks and, in the same collective, learns which flags any rank has raised."""
-        raised = torch.tensor(flags, dtype=torch.float64, device=self.device)
-        together = torch.cat([value.to(self.device, torch.float64).view(1), raised])
-        total, *counts = self.totals(together)
-        return total, [count > 0 for count in counts]
+    def sum(self, values: Sequence[torch.Tensor], flags: Sequence[bool]) -> tuple[list[float], list[bool]]:
+        """Adds their elements over the ranks and, in the same collective, learns which flags any rank has raised."""
+        parts = (part.to(self.device, torch.float64).flatten() for part in (torch.tensor(flags), *values))
+        totals = self.totals(torch.cat(list(parts)))
+        return totals[len(flags) :], [count > 0 for count in totals[: len(flags)]]
 
     def totals(self, values: torch.Tensor) -> list[float]:
         dist.all_reduce(values)

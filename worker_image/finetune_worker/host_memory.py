@@ -2,8 +2,9 @@
 
 import ctypes
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_SMALLEST_BYTES, _LARGEST_BYTES, _NEVER = 2**17, 2**25, 2**31 - 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_LEAN = {_M_MMAP_THRESHOLD: 2**17}
+_KEEPING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1}
 
 
 def tune(lean: bool) -> None:
@@ -13,6 +14,5 @@ def tune(lean: bool) -> None:
     about one copy of the model.
     """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, _SMALLEST_BYTES if lean else _LARGEST_BYTES)
-        if not lean:
-            mallopt(_M_TRIM_THRESHOLD, _NEVER)
+        for option, value in (_LEAN if lean else _KEEPING).items():
+            mallopt(option, value)

@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from finetune_worker import heartbeat, seeds
 from finetune_worker.data.batches import MicroBatch
 from finetune_worker.data.steps import Steps
-from finetune_worker.errors import Diverged
+from finetune_worker.errors import Diverged, StepRefused
 from finetune_worker.evaluation import Evaluator
 from finetune_worker.gate import Gate
 from finetune_worker.optim.loss_scale import LossScale
@@ -63,6 +64,9 @@ class Loop:
             self.checkpoints.wait()
             self.recorder.close()
             raise
+        except StepRefused:
+            self.save_last_step()
+            raise
         self.checkpoints.save(self.mark())
         if finished := self.at.step >= self.steps.total:
             self._evaluate()
@@ -88,7 +92,7 @@ class Loop:
             # It may be the best, and is then of use only if it has been saved.
             self.checkpoints.wait()
             self.gate.pause_if_closed_to(step + 1)
-            self.recorder.evaluated(*figures)
+            self.recorder.evaluated(figures)
 
     def _step(self, step: int) -> list[bool]:
         strategy, spec, group, at = self.strategy, self.strategy.setup.spec, self.strategy.setup.group, self.at
@@ -96,18 +100,20 @@ class Loop:
         self.gate.begin(step)
         heartbeat.begin(f"training step {step}")
         torch.manual_seed(seeds.derive("step", spec.training.seed, step, strategy.data_rank))
-        rows, batches = self.steps.take(step)
-        loss_of = self.method.loss_function(rows)
+        # A step that has been abandoned would only slow the save down.
+        pause = partial(self.gate.pause_if_closed_to, step)
+        objective = self.method.objective(self.steps.take(step), pause)
 
         def scaled_loss(log_probs: Tensor, batch: MicroBatch) -> Tensor:
-            # A step that has been abandoned would only slow the save down.
-            self.gate.pause_if_closed_to(step)
-            return loss_of(log_probs, batch) * scale
+            pause()
+            return objective.loss_of(log_probs, batch) * scale
 
-        share = strategy.accumulate([batch.to(group.device) for batch in batches], scaled_loss)
+        share = strategy.accumulate([batch.to(group.device) for batch in objective.batches], scaled_loss)
         # The flags travel with the loss, so that all ranks act on them after the same step.
         save_is_due = self.checkpoints.is_due(step) and group.leads
-        loss, flags = group.sum(share / scale, [self.stop_requested.is_set(), save_is_due])
+        (loss, *tallies), flags = group.sum(
+            [share / scale, objective.tallies], [self.stop_requested.is_set(), save_is_due]
+        )
         with self.gate.updating(step):
             if not math.isfinite(loss):
                 raise _diverged("loss", loss, step)
@@ -120,7 +126,8 @@ class Loop:
             elif not at.loss_scale.absorb_overflow():
                 raise _diverged("gradient's norm", norm, step)
             at.step = step
-            self.recorder.finished(step, rows, loss, norm if updated else None, rate, time.monotonic() - began)
+            figures = {"loss": loss, "grad_norm": norm if updated else None, "learning_rate": rate}
+            self.recorder.finished(step, objective.rows, figures | objective.figures(tallies), time.monotonic() - began)
         return flags
 
 

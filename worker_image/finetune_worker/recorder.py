@@ -17,6 +17,7 @@ from finetune_worker.run_folder.metrics import MetricsFile, StepRecord, evaluate
 from finetune_worker.run_folder.opening import OpenRun
 from finetune_worker.run_folder.retention import best_of
 from finetune_worker.run_folder.store import Store
+from finetune_worker.seam import Figures
 from finetune_worker.tracking import Trackers
 
 log = logging.getLogger(__name__)
@@ -40,30 +41,26 @@ class Recorder:
     def has_evaluated(self) -> bool:
         return self._last is not None and self._last.eval_loss is not None
 
-    def finished(
-        self, step: int, rows: Sequence[Row], loss: float, norm: float | None, learning_rate: float, seconds: float
-    ) -> None:
+    def finished(self, step: int, rows: Sequence[Row], figures: Figures, seconds: float) -> None:
         record = StepRecord(
             step=step,
-            loss=loss,
-            grad_norm=norm,
-            learning_rate=learning_rate,
             tokens=sum(map(count_tokens, rows)),
             supervised_tokens=sum(map(count_supervised, rows)),
             attempt=self._attempt,
             writer=self._writer,
             time=time.time(),
             seconds=seconds,
+            **figures,
         )
         self._lines += f"{record.to_json()}\n".encode()
         self._last = record
         self._publish(record)
 
-    def evaluated(self, loss: float, accuracy: float) -> None:
+    def evaluated(self, figures: Figures) -> None:
         """Adds to the last step's record."""
         assert self._last
         with self._lock:
-            self._last = self._last.model_copy(update={"eval_loss": loss, "eval_accuracy": accuracy})
+            self._last = self._last.model_copy(update=figures)
             self._lines[self._lines.rfind(b"\n", 0, -1) + 1 :] = f"{self._last.to_json()}\n".encode()
             self._publish_evaluation(self._last)
 
@@ -120,6 +117,7 @@ class LeadRecorder(Recorder):
     def progress(self) -> Progress:
         last = self._last
         progress = Progress(step=last.step if last else 0, total_steps=self._total_steps, loss=last and last.loss)
+        progress.reward = last.reward if last else None
         if seconds := sum(record.seconds for record in self._recent):
             progress.tokens_per_second = round(sum(record.tokens for record in self._recent) / seconds)
             progress.eta_seconds = round((self._total_steps - progress.step) * seconds / len(self._recent))
@@ -155,12 +153,8 @@ class LeadRecorder(Recorder):
         self.trackers.record(record)
         self.evaluation = self._standing()
         self._announce(evaluation=self.evaluation)
-        log.info(
-            "Held out, after step %d: loss %.4f, token accuracy %.4f.",
-            record.step,
-            record.eval_loss,
-            record.eval_accuracy,
-        )
+        shown = (f"{name} {value:.4f}" for name, value in record.to_dict().items() if name.startswith("eval"))
+        log.info("After step %d: %s.", record.step, ", ".join(shown))
 
     def _publish(self, record: StepRecord) -> None:
         if self._file.is_due:
@@ -182,5 +176,6 @@ class LeadRecorder(Recorder):
         )
         if time.monotonic() - self._logged_at >= _LOG_INTERVAL_SECONDS or record.step == self._total_steps:
             self._logged_at = time.monotonic()
-            figures = record.step, self._total_steps, record.loss, progress.tokens_per_second
-            progress_log.info("Step %d of %d: loss %.4f, %s tokens/s.", *figures)
+            reward = "" if record.reward is None else f", reward {record.reward:.4f}"
+            figures = record.step, self._total_steps, record.loss, reward, progress.tokens_per_second
+            progress_log.info("Step %d of %d: loss %.4f%s, %s tokens/s.", *figures)

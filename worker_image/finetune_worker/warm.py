@@ -9,6 +9,7 @@ import os
 import signal
 import warnings
 
+from finetune_api.spec import METHODS
 from finetune_worker.launch import die_with_parent, name_process
 
 die_with_parent()
@@ -27,7 +28,7 @@ warnings.simplefilter("ignore", FutureWarning)
 
 for module in (
     "finetune_worker.rank",
-    "finetune_worker.methods.sft",
+    *(f"finetune_worker.methods.{method}" for method in METHODS),
     "finetune_worker.strategies.ddp",
     "finetune_worker.strategies.fsdp",
     # Loaded lazily otherwise, by the first optimizer and the first model.

@@ -18,6 +18,7 @@ _LOGGED_BY_WORKERS = ("CheckpointDamaged", "Resumed", "TrackerFailed")
 
 def _figures(progress: JobProgress) -> str:
     parts = [] if progress.loss is None else [f"loss {progress.loss:.4f}"]
+    parts += [] if progress.reward is None else [f"reward {progress.reward:.4f}"]
     if progress.tokens_per_second is not None and progress.eta_seconds is not None:
         parts += [f"{progress.tokens_per_second:,} tokens/s", f"{timedelta(seconds=progress.eta_seconds)} left"]
     return "  ".join(parts)

@@ -1,6 +1,7 @@
 """Running out of memory costs nothing while `auto` has leaner settings left. The workers know what those are."""
 
 from finetune_api.job import FineTuneJob
+from finetune_api.spec import WHAT
 from finetune_api.status import Cause, Group, Status, SteppedDown
 from finetune_operator.lifecycle.decision import Event
 
@@ -29,4 +30,4 @@ def step_down(job: FineTuneJob, status: Status, group: Group, cause: Cause) -> l
 
 
 def _digest(job: FineTuneJob) -> str:
-    return job.spec.digest({"model", "data", "lora", "training", "strategy", "workers"})
+    return job.spec.digest({*WHAT, "strategy", "workers"})

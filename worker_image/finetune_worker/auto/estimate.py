@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from finetune_api import how
 from finetune_worker.auto.sizes import Sizes, Weights
 from finetune_worker.model.head import CHUNK_LOGITS
+from finetune_worker.model.sampling import CACHED_PER_PASS_TOKEN
 from finetune_worker.seam import DTYPES
 
 # The libraries on a CPU. On a GPU, CUDA's context and NCCL's buffers.
@@ -58,6 +59,8 @@ def estimate(sizes: Sizes, settings: how.Strategy, ranks: Ranks, device: str) ->
     """`settings` has no `auto` left."""
     save_buffer = CHECKPOINT_BYTES_PER_WEIGHT * sizes.whole.trainable // ranks.count
     state, passes = _state(sizes, settings, ranks, device), _passes(sizes, settings, ranks, device)
+    if sizes.needs.samples:
+        state, passes = state + _copies(sizes, settings), max(passes, _generating(sizes, settings, ranks))
     return Estimate(round(state), round(passes), save_buffer, device)
 
 
@@ -66,8 +69,9 @@ def pass_tokens(sizes: Sizes, settings: how.Strategy, ranks: Ranks) -> float:
     rows = math.ceil(
         sizes.batch_rows / max(1, ranks.count // settings.parallelism.tensor // settings.parallelism.pipeline)
     )
-    long_row = max(sizes.mean_row, min(sizes.longest_sequence, sizes.mean_row * (1 + 1 / math.sqrt(rows))))
-    return max(sizes.longest_sequence, min(settings.micro_batch_tokens or 0, rows * long_row))
+    least = sizes.longest_sequence * sizes.needs.together
+    long_row = max(sizes.mean_row, min(least, sizes.mean_row * (1 + 1 / math.sqrt(rows))))
+    return max(least, min(settings.micro_batch_tokens or 0, rows * long_row))
 
 
 def _division(settings: how.Strategy, ranks: Ranks) -> _Division:
@@ -80,7 +84,7 @@ def _division(settings: how.Strategy, ranks: Ranks) -> _Division:
         case "megatron-fsdp":
             return _Division(1 if mode == "grad-op" else shards, shards, shards, copies=is_half)
         case "deepspeed":
-            return _Division(*(ranks.count if stage >= least else 1 for least in (3, 2, 1)), copies=True)
+            return _Division(ranks.count if stage == 3 else 1, ranks.count if stage >= 2 else 1, ranks.count, True)
         case "megatron":
             parts = settings.parallelism.tensor * settings.parallelism.pipeline
             return _Division(parts, parts, ranks.count, copies=True)
@@ -101,7 +105,7 @@ def _state(sizes: Sizes, settings: how.Strategy, ranks: Ranks, device: str) -> f
     gradients = whole.trainable * _FP32 * share / division.gradients
     optimizer = whole.trainable * (_FP32 + _MOMENTS) / division.optimizer
     # The head's gradient is made whole in each pass, before it is added to the step's. So is the embedding's.
-    passing = sizes.outside_layers.trainable * width * 2
+    passing: float = sizes.outside_layers.trainable * width * 2
     if division.weights > 1 and settings.type != "megatron":
         stays_whole = settings.type == "fsdp" and settings.fsdp.sharding == "grad-op"
         passing += working(whole) if stays_whole else working(sizes.outside_layers) + 2 * working(sizes.largest_layer)
@@ -121,3 +125,20 @@ def _passes(sizes: Sizes, settings: how.Strategy, ranks: Ranks, device: str) -> 
     logits = min(CHUNK_LOGITS[device], tokens * sizes.supervised_share * sizes.vocabulary)
     # The backward pass makes about a layer's worth of gradients.
     return kept + layer + logits * (_FP32 if width == _FP32 else _FP32 + 2 * width)
+
+
+def _copies(sizes: Sizes, settings: how.Strategy) -> float:
+    """The model to generate with, and the one at step 0. Both share what they can."""
+    width, whole = DTYPES[settings.precision].itemsize, sizes.whole
+    trainable = (settings.type != "ddp" or width < _FP32) + sizes.needs.keeps_initial_model
+    return whole.trainable * width * trainable + (whole.frozen * width + whole.quantized * _NF4) * (
+        settings.type != "ddp"
+    )
+
+
+def _generating(sizes: Sizes, settings: how.Strategy, ranks: Ranks) -> float:
+    most = CACHED_PER_PASS_TOKEN * (settings.micro_batch_tokens or 0)
+    sequences = max(1, min(math.ceil(sizes.batch_rows / ranks.count), most // sizes.longest_sequence))
+    cache = sequences * sizes.longest_sequence * sizes.cached_per_token * DTYPES[settings.precision].itemsize
+    # Drawing a token makes a few copies of its logits.
+    return cache + 4 * sequences * sizes.vocabulary * _FP32

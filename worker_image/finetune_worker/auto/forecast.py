@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig
 
 from finetune_api.spec import Spec
+from finetune_worker import methods
 from finetune_worker.auto.at_hand import Hardware
 from finetune_worker.auto.estimate import CHECKPOINT_BYTES_PER_WEIGHT, Ranks
 from finetune_worker.auto.plan import Plan, plan
@@ -35,7 +36,7 @@ def forecast(spec: Spec, files: ModelFiles, data: DataSummary, memory: int | Non
         hardware = Hardware("cuda", None, "") if spec.workers.gpus else Hardware.of(torch.device("cpu"), ranks.count)
     if memory:
         hardware = Hardware(hardware.device, memory, "--memory")
-    sizes = Sizes.of(_outline(spec, files), spec, data)
+    sizes = Sizes.of(_outline(spec, files), spec, data, methods.load(spec.method).needs(spec))
     checkpoint_bytes = sizes.whole.trainable * CHECKPOINT_BYTES_PER_WEIGHT
     return Forecast(plan(spec.strategy, sizes, ranks, hardware), checkpoint_bytes)
 

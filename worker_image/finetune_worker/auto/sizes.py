@@ -1,13 +1,15 @@
 """What the estimate of memory needs to know of a job, taken from a model that has no storage."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from finetune_api.spec import Spec
 from finetune_worker.data.dataset import DataSummary
 from finetune_worker.model.blueprint import layers_of
 from finetune_worker.model.lora import is_plain_linear, is_projection
+from finetune_worker.model.settings import context_length
+from finetune_worker.seam import Needs
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,12 @@ class Sizes:
     mean_row: float
     longest_sequence: int
     supervised_share: float
+    needs: Needs = field(default_factory=Needs)
+    # The keys and values that all layers together keep of a token while generating.
+    cached_per_token: int = 0
 
     @classmethod
-    def of(cls, model: Any, spec: Spec, data: DataSummary) -> "Sizes":
+    def of(cls, model: Any, spec: Spec, data: DataSummary, needs: Needs) -> "Sizes":
         """`model` has its adapter."""
         config, layers = model.config.get_text_config(), layers_of(model) or [model]
         linear = {name: layer.weight for name, layer in model.named_modules() if is_plain_linear(layer)}
@@ -63,6 +68,11 @@ class Sizes:
         kept += sum(sum(stack.shape[1:]) for stack in stacks) * (chosen if isinstance(chosen, int) else 1)
         head = model.get_output_embeddings()
         tokens = data.tokens or data.counts.rows * data.longest_sequence
+        longest = min(data.longest_sequence + needs.new_tokens, spec.data.max_length or context_length(config) or 2**62)
+        longest = max(longest, data.longest_sequence)
+        generated = data.counts.rows * (longest - data.longest_sequence)
+        heads = [getattr(config, name, 0) for name in ("num_key_value_heads", "num_attention_heads")]
+        cached_share = heads[0] / heads[1] if all(isinstance(count, int) and count for count in heads) else 1
         return cls(
             whole=count(model.parameters()),
             largest_layer=count(max(layers, key=lambda layer: sum(w.numel() for w in layer.parameters())).parameters()),
@@ -74,8 +84,10 @@ class Sizes:
             vocabulary=head.weight.shape[0],
             kept_per_token=kept,
             can_checkpoint=model.supports_gradient_checkpointing,
-            batch_rows=spec.training.batch_size,
-            mean_row=tokens / max(1, data.counts.rows),
-            longest_sequence=data.longest_sequence,
-            supervised_share=(data.supervised_tokens or tokens) / max(1, tokens),
+            batch_rows=spec.training.batch_size * max(1, needs.samples),
+            mean_row=(tokens + generated) / max(1, data.counts.rows),
+            longest_sequence=longest,
+            supervised_share=(generated or data.supervised_tokens or tokens) / max(1, tokens + generated),
+            needs=needs,
+            cached_per_token=round(2 * len(layers) * head.weight.shape[1] * cached_share),
         )

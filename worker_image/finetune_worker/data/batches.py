@@ -3,8 +3,8 @@
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
-from typing import Any
+from itertools import accumulate, chain, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,11 +24,16 @@ class MicroBatch:
     # The places in `ids` that predict a supervised token, and those tokens, sequence by sequence.
     predictors: Tensor
     targets: Tensor
+    # For each target, which of these sequences it is in. For each of those, its place among the step's.
+    owners: Tensor
+    numbers: Tensor
     # 0 for a pass that is run only because other ranks have one more.
     weight: float = 1.0
 
     @classmethod
-    def of(cls, sequences: Sequence[TokenSequence], packed: bool, weight: float = 1.0) -> "MicroBatch":
+    def of(
+        cls, sequences: Sequence[TokenSequence], packed: bool, numbers: Sequence[int] = (), weight: float = 1.0
+    ) -> "MicroBatch":
         """On the host. A `packed` one ends each sequence at its last prediction, and has a shared beginning once."""
         supervised = [np.flatnonzero(sequence.supervised) for sequence in sequences]
         pairs = list(zip(sequences, supervised, strict=True))
@@ -42,7 +47,15 @@ class MicroBatch:
         if layout.places is not None:
             predictors = layout.places[predictors]
         targets = _joined([sequence.ids[places] for sequence, places in pairs])
-        return cls(layout.fold(ids), layout, layout.fold(positions), predictors, targets, weight)
+        owners = _joined([np.full(len(places), index) for index, places in enumerate(supervised)])
+        numbered = torch.tensor(numbers or range(len(sequences)))
+        return cls(layout.fold(ids), layout, layout.fold(positions), predictors, targets, owners, numbered, weight)
+
+    def sum_by_sequence(self, of_targets: Tensor) -> Tensor:
+        """In fp64, since such sums are large and their differences small."""
+        return of_targets.new_zeros(len(self.numbers), dtype=torch.float64).index_add(
+            0, self.owners, of_targets.double()
+        )
 
     def to(self, device: torch.device) -> "MicroBatch":
         return _moved(replace(self, layout=_moved(self.layout, device)), device)
@@ -62,46 +75,54 @@ def _moved(holder: Any, device: torch.device) -> Any:
     )
 
 
-def plan_passes(rows: Sequence[Row], ranks: int, max_tokens: int) -> list[list[Row]]:
-    """For each rank, its passes. A pass holds at most `max_tokens`, or else one sequence."""
-    bundles = sorted(([sequence] for row in rows for sequence in row), key=count_tokens, reverse=True)
-    return [_passes(share, max_tokens) for share in _evenly(bundles, ranks)]
+class _Bundle(NamedTuple):
+    """Sequences that have to share a pass."""
+
+    tokens: int
+    numbers: range
 
 
-def _passes(bundles: list[Row], max_tokens: int) -> list[Row]:
+def micro_batches(
+    rows: Sequence[Row], rank: int, ranks: int, max_tokens: int, whole_rows: bool = False
+) -> list[MicroBatch]:
+    """This rank's share, on the host. Sharded engines meet in every pass, so all ranks get the same number.
+
+    A pass holds at most `max_tokens`, or else one sequence, or with `whole_rows` one row. With no `max_tokens`, none is
+    packed.
+    """
+    sequences = list(chain(*rows))
+    bounds = accumulate(map(len, rows), initial=0) if whole_rows else range(len(sequences) + 1)
+    bundles = [_Bundle(count_tokens(sequences[start:end]), range(start, end)) for start, end in pairwise(bounds)]
+    shares = _evenly(sorted(bundles, key=lambda bundle: -bundle.tokens), ranks)
+    passes = [_passes(share, max_tokens) for share in shares]
+    batches = [MicroBatch.of([sequences[at] for at in numbers], max_tokens > 0, numbers) for numbers in passes[rank]]
+    if missing := max(map(len, passes)) - len(batches):
+        filler = TokenSequence(sequences[0].ids[:2], np.array([False, True]))
+        batches += [MicroBatch.of([filler] * len(bundles[0].numbers), packed=False, weight=0.0)] * missing
+    return batches
+
+
+def _passes(bundles: list[_Bundle], max_tokens: int) -> list[list[int]]:
     """As few as possible. Where they can be of one size, they take less memory and none is too small to be fast."""
-    filled: list[list[Row]] = []
+    filled: list[list[_Bundle]] = []
     room: list[int] = []
-    for bundle, size in zip(bundles, map(count_tokens, bundles), strict=True):
-        index = next((index for index, free in enumerate(room) if free >= size), len(room))
+    for bundle in bundles:
+        index = next((index for index, free in enumerate(room) if free >= bundle.tokens), len(room))
         if index == len(room):
             filled.append([])
             room.append(max_tokens)
         filled[index].append(bundle)
-        room[index] -= size
+        room[index] -= bundle.tokens
     even = _evenly(bundles, len(filled))
-    fits = all(len(part) == 1 or sum(map(count_tokens, part)) <= max_tokens for part in even)
-    return [list(chain(*part)) for part in (even if fits else filled)]
+    fits = all(len(part) == 1 or sum(bundle.tokens for bundle in part) <= max_tokens for part in even)
+    return [[number for bundle in part for number in bundle.numbers] for part in (even if fits else filled)]
 
 
-def _evenly(largest_first: list[Row], count: int) -> list[list[Row]]:
-    parts: list[list[Row]] = [[] for _ in range(count)]
+def _evenly(largest_first: list[_Bundle], count: int) -> list[list[_Bundle]]:
+    parts: list[list[_Bundle]] = [[] for _ in range(count)]
     loads = [(0, index) for index in range(count)]
     for bundle in largest_first:
         load, index = loads[0]
-        heapq.heapreplace(loads, (load + count_tokens(bundle), index))
+        heapq.heapreplace(loads, (load + bundle.tokens, index))
         parts[index].append(bundle)
     return parts
-
-
-def micro_batches(rows: Sequence[Row], rank: int, ranks: int, max_tokens: int) -> list[MicroBatch]:
-    """This rank's share, on the host. Sharded engines meet in every pass, so all ranks get the same number.
-
-    With no `max_tokens`, each is one sequence as it stands.
-    """
-    passes = plan_passes(rows, ranks, max_tokens)
-    batches = [MicroBatch.of(sequences, packed=max_tokens > 0) for sequences in passes[rank]]
-    if missing := max(map(len, passes)) - len(batches):
-        filler = TokenSequence(rows[0][0].ids[:2], np.array([False, True]))
-        batches += [MicroBatch.of([filler], packed=False, weight=0.0)] * missing
-    return batches

@@ -41,6 +41,12 @@ class Cells:
             raise BadRow(f"both {matches[0]!r} and {matches[1]!r} could be the column {name!r}")
         return self._record[matches[0]] if matches else None
 
+    def without(self, column: str) -> dict[str, Any]:
+        """All other cells that were read, by the file's names."""
+        name = self.their_name(column).strip().casefold()
+        others = {key: value for key, value in self._record.items() if key.strip().casefold() != name}
+        return {key: value for key, value in others.items() if value is not NotImplemented}
+
     def __contains__(self, column: str) -> bool:
         return self.get(column) is not None
 

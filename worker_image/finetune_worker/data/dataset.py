@@ -21,7 +21,13 @@ from finetune_worker.data.rows import Part, Row, TokenSequence, count_supervised
 from finetune_worker.run_folder.store import Store
 
 _SCHEMA = pa.schema(
-    {"ids": pa.list_(pa.int32()), "supervised": pa.list_(pa.bool_()), "lengths": pa.list_(pa.int32())},
+    {
+        "ids": pa.list_(pa.int32()),
+        "supervised": pa.list_(pa.bool_()),
+        "lengths": pa.list_(pa.int32()),
+        # Of a prompt. Files from before there were prompts lack it.
+        "source": pa.large_string(),
+    },
 )
 _ROWS_PER_BATCH, _TOKENS_PER_BATCH = 1024, 2**22
 
@@ -69,7 +75,7 @@ class RowWriter:
         self.tokens.append(sum(map(len, row)))
         self.supervised.append(count_supervised(row))
         self._batch.append(row)
-        self._batch_tokens += self.tokens[-1]
+        self._batch_tokens += self.tokens[-1] + len(row[0].source)
         if len(self._batch) == _ROWS_PER_BATCH or self._batch_tokens >= _TOKENS_PER_BATCH:
             self.flush()
 
@@ -82,7 +88,9 @@ class RowWriter:
         starts = np.cumsum([0, *self.tokens[-len(self._batch) :]], dtype=np.int32)
         columns = [pa.ListArray.from_arrays(starts, values) for values in (ids, supervised)]
         lengths = [[len(sequence) for sequence in row] for row in self._batch]
-        self._file.write_batch(pa.record_batch([*columns, lengths], schema=_SCHEMA))
+        self._file.write_batch(
+            pa.record_batch([*columns, lengths, [row[0].source for row in self._batch]], schema=_SCHEMA)
+        )
         self.longest_sequence = max(self.longest_sequence, *map(len, sequences))
         self.largest_id = max(self.largest_id, int(ids.max()))
         self._batch, self._batch_tokens = [], 0
@@ -126,11 +134,13 @@ class Dataset:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Row:
+        place, table = int(self._rows[index]), self._table
         ids, supervised, lengths = (
-            self._table[name][int(self._rows[index])].values.to_numpy(zero_copy_only=False) for name in _SCHEMA.names
+            table[name][place].values.to_numpy(zero_copy_only=False) for name in _SCHEMA.names[:3]
         )
-        cuts = lengths.cumsum()[:-1]
-        return [TokenSequence(*pair) for pair in zip(np.split(ids, cuts), np.split(supervised, cuts), strict=True)]
+        source, cuts = table["source"][place].as_py() if "source" in table.column_names else "", lengths.cumsum()[:-1]
+        pairs = zip(np.split(ids, cuts), np.split(supervised, cuts), strict=True)
+        return [TokenSequence(*pair, source) for pair in pairs]
 
 
 def _list_name(key: str, part: Part) -> str:

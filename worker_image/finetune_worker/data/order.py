@@ -26,6 +26,14 @@ class Order:
             return list(range(start, end))
         return _permutation(self._rows, self._training.seed, epoch)[start:end].tolist()
 
+    def first_epoch(self) -> list[list[int]]:
+        """Its steps have every row that the run will see."""
+        return [self.rows_of(step + 1) for step in range(min(self._steps_per_epoch, self.total_steps))]
+
+
+def in_order(rows: int, size: int) -> list[list[int]]:
+    return [list(range(start, min(start + size, rows))) for start in range(0, rows, size)]
+
 
 @lru_cache(maxsize=1)
 def _permutation(rows: int, seed: int, epoch: int) -> NDArray[np.intp]:

@@ -31,7 +31,8 @@ def prepare(spec: Spec, files: ModelFiles, sources: list[FoundSource], store: St
     config, tokenizer = settings.load_config(files), settings.load_tokenizer(files)
     stop_ids, last_turn_only = settings.declared_stop_ids(files, tokenizer), spec.data.supervise == "last"
     tokeniser = Tokeniser(tokenizer, stop_ids, spec.model.chat_template_args, last_turn_only)
-    return write_dataset(spec.data, sources, tokeniser, _max_length(spec.data, config, files), store, key)
+    reader = SourceReader(spec.data, tokeniser, _max_length(spec.data, config, files), spec.method)
+    return write_dataset(spec.data, sources, tokeniser, reader, store, key)
 
 
 def with_warnings(summary: DataSummary, spec: Spec, files: ModelFiles) -> DataSummary:
@@ -43,9 +44,8 @@ def with_warnings(summary: DataSummary, spec: Spec, files: ModelFiles) -> DataSu
 
 
 def write_dataset(
-    data: Data, sources: list[FoundSource], tokeniser: Tokeniser, max_length: int | None, store: Store, key: str
+    data: Data, sources: list[FoundSource], tokeniser: Tokeniser, reader: SourceReader, store: Store, key: str
 ) -> DataSummary:
-    reader = SourceReader(data, tokeniser, max_length)
     shares: dict[Part, list[Share]] = {"train": [], "eval": []}
     with dataset.writing_rows(store, key) as rows:
         for found in sources:

@@ -2,6 +2,9 @@
 
 from collections import Counter
 
+# In a remark, it stands for the number of times that the remark was made.
+COUNT = "\0"
+
 
 class Remarks:
     """Remarks reach the job's events, so they quote no cell."""
@@ -23,7 +26,8 @@ class Remarks:
         self._counts[remark] += 1
 
     def sentences(self) -> list[str]:
-        return [
-            f"{self._first[remark]}{f' and {count - 1:,} more' if count > 1 else ''}: {remark}."
-            for remark, count in self._counts.items()
-        ]
+        sentences = []
+        for remark, count in self._counts.items():
+            where = f"{self._first[remark]}{f' and {count - 1:,} more' if count > 1 else ''}"
+            sentences.append(f"{where}: {remark.replace(COUNT, f'{count:,}')}.")
+        return sentences

@@ -45,7 +45,30 @@ class Text:
     is_last: bool = True
 
 
-Example = Chat | Completion | Text
+@dataclass(frozen=True)
+class Pair:
+    chosen: Chat | Completion
+    rejected: Chat | Completion
+
+
+@dataclass(frozen=True)
+class Prompt:
+    context: Chat | str
+    # What the rewards get of the row.
+    cells: dict[str, Any]
+
+
+Example = Chat | Completion | Text | Pair | Prompt
+
+
+def answered(context: Chat | str, answer: str | list[Message]) -> Chat | Completion:
+    """Only the answer is learnt."""
+    if isinstance(context, str):
+        if isinstance(answer, str):
+            return Completion(context, answer)
+        context = Chat([{"role": "user", "content": context}])
+    turns = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
+    return Chat([*({**message, "weight": 0} for message in context.messages), *turns], context.tools)
 
 
 def exchange(prompt: str, answer: str) -> list[Message]:
@@ -57,6 +80,8 @@ class TokenSequence:
     ids: NDArray[np.int32]
     # True where the model is taught to generate that token. Nothing predicts the first, so it never is.
     supervised: NDArray[np.bool_]
+    # Of a prompt, as JSON: `where` its row is, and its `cells`.
+    source: str = ""
 
     @classmethod
     def of(cls, ids: list[int], supervised: list[bool]) -> "TokenSequence":

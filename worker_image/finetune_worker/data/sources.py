@@ -10,9 +10,9 @@ from finetune_api.what import Data, Source
 from finetune_worker import heartbeat
 from finetune_worker.data import files
 from finetune_worker.data.finding import FoundSource, explained
-from finetune_worker.data.formats import read_example
+from finetune_worker.data.formats import for_method, read_example
 from finetune_worker.data.remarks import Remarks
-from finetune_worker.data.rows import SEE_LOG, BadRow, Example, Row, Text, TokenSequence, count_supervised
+from finetune_worker.data.rows import SEE_LOG, BadRow, Example, Prompt, Row, Text, TokenSequence, count_supervised
 from finetune_worker.data.tokenising import Tokeniser
 from finetune_worker.errors import InvalidData, InvalidModel
 
@@ -23,7 +23,8 @@ _LOGGED_SKIPS = 20
 
 
 class SourceReader:
-    def __init__(self, data: Data, tokeniser: Tokeniser, max_length: int | None) -> None:
+    def __init__(self, data: Data, tokeniser: Tokeniser, max_length: int | None, method: str) -> None:
+        self._method = method
         self._data, self._tokeniser, self._max_length = data, tokeniser, max_length
         self.remarks = Remarks()
         self.skipped = self.truncated = 0
@@ -34,12 +35,13 @@ class SourceReader:
 
     def rows(self, found: FoundSource) -> Iterator[Row]:
         remarks, before, self._part = self.remarks, self._read, found.part
+        source = for_method(found.source, self._method)
         for file in found.files:
             remarks.file = file.name
             with explained(file.name, found.field):
-                for record in files.read(file, found.source, remarks):
+                for record in files.read(file, source, remarks):
                     remarks.line, remarks.item = record.line, record.item
-                    yield from self._rows(record.cells, found.source)
+                    yield from self._rows(record.cells, source)
                     self._count_one()
         if self._read == before:
             which = "the file has" if len(found.files) == 1 else "its files have"
@@ -64,7 +66,8 @@ class SourceReader:
                 raise InvalidData(f"{told} Fix the row, or set data.invalidRows: skip.") from None
             return self._skip(told)
         limit = self._max_length
-        if limit is None or max(map(len, row)) <= limit:
+        # A prompt needs room for a token of its answer.
+        if limit is None or max(map(len, row)) + isinstance(example, Prompt) <= limit:
             return [row]
         return _pieces(row[0], limit) if isinstance(example, Text) else self._overlong(row, limit)
 
@@ -80,13 +83,14 @@ class SourceReader:
             raise
         except Exception as error:  # A template can raise anything, and the text may quote the row.
             raise BadRow(f"tokenising the row raised {type(error).__name__}", traceback.format_exc()) from None
-        if not count_supervised(row):
+        if not count_supervised(row) and not isinstance(example, Prompt):
             raise BadRow("no token of the row can be supervised")
         return example, row
 
     def _overlong(self, row: Row, limit: int) -> list[Row]:
         name = "data.maxLength" if self._data.max_length else "the model's context length"
-        problem = f"{self.remarks.where}: the row has {max(map(len, row))} tokens, and {name} is {limit}."
+        size = f"{max(map(len, row))} tokens{'' if count_supervised(row) else ' before its answer'}"
+        problem = f"{self.remarks.where}: the row has {size}, and {name} is {limit}."
         if self._data.overlong == "fail":
             raise InvalidData(f"{problem} Shorten the row, or set data.overlong to skip or truncate.")
         cut = [TokenSequence(sequence.ids[:limit], sequence.supervised[:limit]) for sequence in row]

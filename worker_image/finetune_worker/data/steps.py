@@ -1,19 +1,36 @@
 """Hands the loop each step's rows and passes, having made them while the step before ran."""
 
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 
-from finetune_worker.data.batches import MicroBatch, micro_batches
+from finetune_worker.data.batches import MicroBatch
 from finetune_worker.data.dataset import Dataset
 from finetune_worker.data.order import Order
 from finetune_worker.data.rows import Row
 
-Step = tuple[list[Row], list[MicroBatch]]
+Deal = Callable[[Sequence[Row]], list[MicroBatch]]
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    # Of the rows, in the data set.
+    indices: list[int]
+    rows: list[Row]
+    # This rank's.
+    batches: list[MicroBatch]
+
+    @classmethod
+    def of(cls, number: int, indices: list[int], dataset: Dataset, deal: Deal) -> "Step":
+        rows = [dataset[index] for index in indices]
+        return cls(number, indices, rows, deal(rows))
 
 
 class Steps:
-    def __init__(self, dataset: Dataset, order: Order, rank: int, ranks: int, max_tokens: int) -> None:
+    def __init__(self, dataset: Dataset, order: Order, deal: Deal) -> None:
         self.total = order.total_steps
-        self._dataset, self._order, self._share = dataset, order, (rank, ranks, max_tokens)
+        self._dataset, self._order, self._deal = dataset, order, deal
         self._thread = ThreadPoolExecutor(1, "batches")
         self._ahead: dict[int, Future[Step]] = {}
 
@@ -24,5 +41,4 @@ class Steps:
         return made
 
     def _make(self, step: int) -> Step:
-        rows = [self._dataset[index] for index in self._order.rows_of(step)]
-        return rows, micro_batches(rows, *self._share)
+        return Step.of(step, self._order.rows_of(step), self._dataset, self._deal)

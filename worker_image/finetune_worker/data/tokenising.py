@@ -1,13 +1,29 @@
 """Turns an example into tokens, supervising what the model would have to generate and nothing else."""
 
 import itertools
+import json
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from finetune_worker import heartbeat
 from finetune_worker.data.coverage import strings_in, texts_of
 from finetune_worker.data.encoder import Encoder, any_of
-from finetune_worker.data.remarks import Remarks
-from finetune_worker.data.rows import BadRow, Chat, Completion, Example, Row, Text, TokenSequence, exchange
+from finetune_worker.data.remarks import COUNT, Remarks
+from finetune_worker.data.rows import (
+    BadRow,
+    Chat,
+    Completion,
+    Example,
+    Pair,
+    Prompt,
+    Row,
+    Text,
+    TokenSequence,
+    answered,
+    exchange,
+)
 from finetune_worker.data.template import Template
 from finetune_worker.data.turns import Turns
 
@@ -39,9 +55,32 @@ class Tokeniser:
                 return self._chat(example, remarks)
             case Text():
                 return [self._text(example, remarks)]
+            case Pair():
+                return self._pair(example, remarks)
+            case Prompt():
+                return [self._prompt(example, remarks)]
             case Completion() if self._has_template:
                 return self._chat(Chat(exchange(example.prompt, example.completion)), remarks)
         return [self._plain(example, remarks)]
+
+    def _pair(self, pair: Pair, remarks: Remarks) -> Row:
+        row = [*self.tokenise(pair.chosen, remarks), *self.tokenise(pair.rejected, remarks)]
+        if len(row) != 2:
+            raise BadRow("an answer has several turns, and the chat template does not let them share a sequence")
+        if np.array_equal(row[0].ids, row[1].ids):
+            remarks.add(f"chosen and rejected are equal, so the pair teaches nothing ({COUNT} in all)")
+        return row
+
+    def _prompt(self, prompt: Prompt, remarks: Remarks) -> TokenSequence:
+        """What an answer would follow. Giving it one also shows which token ends the turn."""
+        (whole,) = self.tokenise(answered(prompt.context, "Yes"), Remarks())
+        said = prompt.context.messages if isinstance(prompt.context, Chat) else prompt.context
+        self._look_for_control_tokens("\0".join(strings_in(said)), "the prompt", [], remarks)
+        if "completion" in prompt.cells:
+            remarks.add("the rewards get the model's completion instead of the column of that name. Rename the column")
+        ids = whole.ids[: whole.supervised.argmax()].tolist()
+        source = json.dumps({"where": remarks.where, "cells": prompt.cells}, default=str)
+        return replace(TokenSequence.with_spans(ids, []), source=source)
 
     def _text(self, example: Text, remarks: Remarks) -> TokenSequence:
         end = self._turns.end_of_sequence() if example.is_last else ""

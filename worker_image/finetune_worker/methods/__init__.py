@@ -2,9 +2,8 @@
 
 import importlib
 
-from finetune_api.spec import Spec
 from finetune_worker.seam import Method
 
 
-def create(spec: Spec) -> Method:
-    return importlib.import_module(f"{__name__}.{spec.method}").METHOD()
+def load(name: str) -> type[Method]:
+    return importlib.import_module(f"{__name__}.{name}").METHOD

@@ -1,17 +1,40 @@
 """Supervised fine-tuning: cross-entropy, averaged over all the supervised tokens of a step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+import torch
+from torch import Tensor
+
+from finetune_api.spec import Spec
+from finetune_worker.data.batches import MicroBatch
 from finetune_worker.data.rows import Row, count_supervised
-from finetune_worker.seam import LossFunction, Method
+from finetune_worker.data.steps import Step
+from finetune_worker.seam import Figures, LossFunction, Method, Needs, Objective, Pause
 
 
 class Sft(Method):
-    weighs_targets_equally = True
+    @staticmethod
+    def needs(spec: Spec) -> Needs:
+        return Needs(weighs_targets_equally=True)
 
-    def loss_function(self, rows: Sequence[Row]) -> LossFunction:
-        supervised = sum(map(count_supervised, rows))
-        return lambda log_probs, batch: log_probs.sum() * (-batch.weight / supervised)
+    def objective(self, step: Step, pause: Pause) -> Objective:
+        return Objective(step.rows, step.batches, loss_function(step.rows))
+
+    def evaluate(self, parts: Iterable[Step], pause: Pause) -> Figures:
+        def sums(log_probs: Tensor, is_likeliest: Tensor, batch: MicroBatch) -> Tensor:
+            return torch.stack([-log_probs.sum(), is_likeliest.sum().to(log_probs)])
+
+        totals, tokens = torch.zeros(2, dtype=torch.float64), 0
+        for part in parts:
+            totals += self.total(part.batches, sums, 2, pause)
+            tokens += sum(map(count_supervised, part.rows))
+        loss, accuracy = (totals / tokens).tolist()
+        return {"eval_loss": loss, "eval_accuracy": accuracy}
+
+
+def loss_function(rows: Sequence[Row]) -> LossFunction:
+    supervised = sum(map(count_supervised, rows))
+    return lambda log_probs, batch: log_probs.sum() * (-batch.weight / supervised)
 
 
 METHOD = Sft

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from finetune_api.spec import Spec
 from finetune_worker.boxes import Box, Shape
 from finetune_worker.errors import InvalidModel
-from finetune_worker.model import libraries, lora, merge, nf4
+from finetune_worker.model import dropout, libraries, lora, merge, nf4
 from finetune_worker.model.files import ModelFiles
 from finetune_worker.model.names import adapter_keys, tensor_name
 from finetune_worker.model.saved_adapter import SavedAdapter
@@ -23,9 +23,11 @@ from finetune_worker.model.weights import PretrainedWeights
 
 
 class Blueprint:
-    def __init__(self, spec: Spec, files: ModelFiles, ties_as_configured: bool = False) -> None:
+    def __init__(
+        self, spec: Spec, files: ModelFiles, ties_as_configured: bool = False, has_dropout: bool = True
+    ) -> None:
         libraries.forbid_hub_kernels()
-        self.files = files
+        self.files, self._has_dropout = files, has_dropout
         self.config = load_config(files)
         if self.config.model_type == "rwkv":
             # It would divide some weights in place whenever it evaluates.
@@ -93,6 +95,8 @@ class Blueprint:
         for name, buffer in model.named_buffers():
             if tensor_name(name) in self.pretrained.pieces:
                 self.fill(Box.whole(tensor_name(name), buffer))
+        if not self._has_dropout:
+            dropout.remove(model)
         if self._quantizes:
             self._quantized = nf4.quantize(model)
         if checkpoint_activations:

@@ -1,5 +1,7 @@
 """Layers with a backward pass of their own, which write less to memory and keep less than the ones they replace."""
 
+import inspect
+import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -10,11 +12,12 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm, silu
 from transformers.activations import SiLUActivation
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, apply_rotary_pos_emb, rotate_half
 
 from finetune_worker.model.blueprint import layers_of
 
 _ADAPTER = "default"
+_ROTATION = {"apply_rotary_pos_emb": apply_rotary_pos_emb, "rotate_half": rotate_half}
 
 
 def fuse(model: torch.nn.Module, dtype: torch.dtype) -> Counter[str]:
@@ -26,14 +29,23 @@ def fuse(model: torch.nn.Module, dtype: torch.dtype) -> Counter[str]:
             if suits(module):
                 module.forward = partial(forward, module, dtype)
                 fused[name] += 1
+    # A function of the family's module, so it is replaced for the whole process.
+    family: Any = sys.modules[type(model).__module__]
+    if all(_is_same_code(getattr(family, name, None), known) for name, known in _ROTATION.items()):
+        family.apply_rotary_pos_emb = _rotate
     return fused
 
 
 def _has_the_code_of(module: Any, original: Any) -> bool:
-    """transformers copies a layer into each family that uses it, so no class says which are the same."""
-    own, known = getattr(type(module).forward, "__code__", None), original.forward.__code__
-    parts = ("co_code", "co_names", "co_consts")
-    return own is not None and all(getattr(own, part) == getattr(known, part) for part in parts)
+    return _is_same_code(type(module).forward, original.forward)
+
+
+def _is_same_code(function: Any, known: Any) -> bool:
+    """transformers copies code into each family that uses it, so no class or name says what is the same."""
+    own, parts = getattr(inspect.unwrap(function), "__code__", None), ("co_code", "co_names", "co_consts")
+    return own is not None and all(
+        getattr(own, part) == getattr(inspect.unwrap(known).__code__, part) for part in parts
+    )
 
 
 def _is_plain_lora(module: Any) -> bool:
@@ -85,7 +97,9 @@ class _Lora(torch.autograd.Function):
                 for_dropped = for_narrow @ down
             else:
                 for_inputs.addmm_(for_narrow, down)
-        return for_inputs, for_dropped, None, None, for_narrow.T @ adapted, gradient.T @ narrow, None
+        # Twice as fast on a CPU as the product the other way round.
+        for_up = (narrow.T @ gradient).T.contiguous()
+        return for_inputs, for_dropped, None, None, for_narrow.T @ adapted, for_up, None
 
 
 def _is_swiglu(module: Any) -> bool:
@@ -123,18 +137,43 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         wide = inputs.float()
-        factor = wide.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
+        factor = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
         context.save_for_backward(inputs, weight, factor)
-        return weight * (wide * factor).to(inputs.dtype)
+        normal = (wide * factor).to(inputs.dtype)
+        return normal.mul_(weight) if weight.dtype == normal.dtype else weight * normal
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         inputs, weight, factor = context.saved_tensors
-        normal = inputs * factor
-        for_weight = (gradient * normal).sum_to_size(weight.shape) if context.needs_input_grad[1] else None
-        for_normal = (gradient * weight).float()
-        along = (for_normal * normal).mean(-1, keepdim=True)
-        return for_normal.addcmul_(normal, along, value=-1).mul_(factor), for_weight, None
+        products = gradient.float() * inputs
+        for_weight = factor.flatten() @ products.flatten(0, -2) if context.needs_input_grad[1] else None
+        along = (products @ weight.float())[..., None].mul_(factor.square() / -len(weight))
+        return torch.mul(gradient, weight.float(), out=products).addcmul_(inputs, along).mul_(factor), for_weight, None
+
+
+def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
+    cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+    return _Rotation.apply(query, cos, sin), _Rotation.apply(key, cos, sin)
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        context.save_for_backward(cos, sin)
+        return _turned(states, cos, sin.chunk(2, -1), sign=1)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = context.saved_tensors
+        return _turned(gradient, cos, sin.chunk(2, -1)[::-1], sign=-1), None, None
+
+
+def _turned(states: Tensor, cos: Tensor, sines: tuple[Tensor, ...], sign: int) -> Tensor:
+    turned = states * cos
+    (first, second), (new_first, new_second) = states.chunk(2, -1), turned.chunk(2, -1)
+    new_first.addcmul_(second, sines[0], value=-sign)
+    new_second.addcmul_(first, sines[1], value=sign)
+    return turned
 
 
 _KINDS: tuple[tuple[str, Callable[[Any], bool], Callable[..., Tensor]], ...] = (

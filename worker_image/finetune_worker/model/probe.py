@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _PROBE_LENGTH = 8
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size", "index_topk")
 # Mean differences in log-probability: between the two paths, and from changing a neighbouring sequence.
-_TOLERANCES = {torch.float32: (1e-4, 1e-5), torch.float16: (0.03, 0.01), torch.bfloat16: (0.2, 0.05)}
+TOLERANCES = {torch.float32: (1e-4, 1e-5), torch.float16: (0.03, 0.01), torch.bfloat16: (0.2, 0.05)}
 
 Run = Callable[[MicroBatch], Tensor]
 
@@ -93,7 +93,7 @@ def _require_causal(setup: Setup, scores: Tensor, with_another_end: Tensor) -> N
     """A model that sees its targets has a falling loss, and learns nothing that it could generate."""
     changes = (scores - with_another_end)[: (len(scores) + 1) // 2 - 1].abs()
     problem = None
-    if len(changes) and changes.mean() > _TOLERANCES[setup.dtype][0]:
+    if len(changes) and changes.mean() > TOLERANCES[setup.dtype][0]:
         problem = (
             f"In {setup.blueprint.files.source} a token sees those after it, so it cannot learn to predict them. "
             "Only causal language models train."
@@ -156,7 +156,7 @@ def _known_obstacle(model: Any, convolves: bool, longest_sequence: int) -> str |
 
 
 def _measured_obstacle(alone: Tensor, packed: Tensor, repacked: Tensor, dtype: torch.dtype) -> str | None:
-    between_paths, from_neighbour = _TOLERANCES[dtype]
+    between_paths, from_neighbour = TOLERANCES[dtype]
     if attention.shortcomings:
         return f"the model's attention {' and '.join(sorted(attention.shortcomings))}"
     if not (packed - repacked).abs().mean() <= from_neighbour:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from finetune_worker.data.batches import MicroBatch
 from finetune_worker.model import attention, head
@@ -43,18 +44,19 @@ class Scorer(torch.nn.Module):
     def logits(self, batch: MicroBatch) -> Tensor:
         """The model's output at the supervised places only."""
         packing = {"position_ids": batch.positions[None], "sequence_layout": batch.layout} if self.packs else {}
-        self._batch, self._has_selected = batch, False
+        ids, self._places = (batch.ids[None], batch.predictors) if self.packs else _side_by_side(batch)
+        self._batch, self._shape, self._has_selected = batch, ids.shape, False
         for rotary in self._stretching:
             _relax(rotary)
         with torch.autocast(batch.ids.device.type, self._autocast, enabled=self._autocast is not None):
-            logits = self.model(input_ids=batch.ids[None], use_cache=False, **packing).logits[0]
-        return logits if self._has_selected else logits.index_select(0, batch.predictors)
+            logits = self.model(input_ids=ids, use_cache=False, **packing).logits.flatten(0, 1)
+        return logits if self._has_selected else logits.index_select(0, self._places)
 
     def _output_layer(self, hidden: Tensor) -> Tensor:
         assert self._batch is not None
-        if hidden.shape[:-1] != (1, len(self._batch.ids)):
+        if hidden.shape[:-1] != self._shape:
             return self._project(hidden)
-        hidden, self._has_selected = hidden.index_select(1, self._batch.predictors), True
+        hidden, self._has_selected = hidden.flatten(0, 1).index_select(0, self._places)[None], True
         if not self.chunks_head:
             return self._project(hidden)
         if self.one_pass_dtype and torch.is_grad_enabled() and self._read is head.pick:
@@ -67,6 +69,12 @@ class Scorer(torch.nn.Module):
 
     def _score(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return self._read(self._project(hidden), targets)
+
+
+def _side_by_side(batch: MicroBatch) -> tuple[Tensor, Tensor]:
+    """A row for each sequence, and the predictors' places in that. No token sees the padding, which is after it."""
+    ids = pad_sequence(list(batch.ids.split(batch.layout.lengths)), batch_first=True)
+    return ids, batch.owners * ids.shape[1] + batch.positions[batch.predictors]
 
 
 def _relax(rotary: Any) -> None:

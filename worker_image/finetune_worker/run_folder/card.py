@@ -42,11 +42,17 @@ class Card:
     def _figures(self, last: StepRecord | None) -> list[tuple[str, object]]:
         figures: list[tuple[str, object]] = []
         if last:
+            accuracy = "token" if last.reward_accuracy is None else "preference"
             figures += [("Steps", last.step), ("Training loss at the last step", f"{last.loss:.4f}")]
-        if last and last.eval_loss is not None:
             figures += [
-                ("Held-out loss", f"{last.eval_loss:.4f}"),
-                ("Held-out token accuracy", f"{last.eval_accuracy:.2%}"),
+                (name, format(value, shape))
+                for name, value, shape in (
+                    ("Mean reward at the last step", last.reward, ".4f"),
+                    ("Held-out loss", last.eval_loss, ".4f"),
+                    (f"Held-out {accuracy} accuracy", last.eval_accuracy, ".2%"),
+                    ("Held-out reward", last.eval_reward, ".4f"),
+                )
+                if value is not None
             ]
         if counts := self.counts:
             rows = {

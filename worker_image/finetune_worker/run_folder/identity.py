@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from finetune_api.base import Document
-from finetune_api.spec import WHAT, Spec
+from finetune_api.spec import METHODS, WHAT, Spec
 from finetune_worker.errors import RunMismatch
 from finetune_worker.run_folder import FORMAT_VERSION
 from finetune_worker.run_folder.store import Store
@@ -56,7 +56,9 @@ class Identity(Document):
 
 
 def what_half(spec: Spec) -> dict[str, Any]:
-    what = {name: value for name, value in spec.to_dict().items() if name in WHAT}
+    # The blocks of other methods.
+    ignored = set(METHODS) - {spec.method}
+    what = {name: value for name, value in spec.to_dict().items() if name in WHAT and name not in ignored}
     what["training"]["learningRate"] = spec.learning_rate
     return what
 

@@ -26,9 +26,19 @@ class StepRecord(Document):
     writer: int
     time: float
     seconds: float
+    # Of dpo.
+    reward_margin: float | None = None
+    reward_accuracy: float | None = None
+    # Of grpo: the mean of the weighted sum, and of each reward by its name.
+    reward: float | None = None
+    rewards: dict[str, float] | None = None
+    completion_length: float | None = None
+    kl: float | None = None
+    # These stay last, so that an evaluated line begins as it did when its step was saved.
     eval_loss: float | None = None
-    # The share of the supervised tokens that are the model's likeliest.
     eval_accuracy: float | None = None
+    eval_reward_margin: float | None = None
+    eval_reward: float | None = None
 
 
 def evaluated_steps(history: bytes) -> list[StepRecord]:

@@ -26,7 +26,7 @@ class Ddp(Strategy):
         blueprint, device = setup.blueprint, setup.group.device
         model = blueprint.skeleton(setup.dtype, setup.checkpoints_activations)
         allocate(model, device)
-        weights = {tensor_name(name): weight for name, weight in model.named_parameters()}
+        self._weights = weights = {tensor_name(name): weight for name, weight in model.named_parameters()}
         for name, weight in weights.items():
             blueprint.fill(Box.whole(name, weight.detach()))
 
@@ -47,6 +47,9 @@ class Ddp(Strategy):
         self._trainable = [weights[name] for name in blueprint.trainable]
         boxes = [Box.whole(name, weights[name].detach()) for name in blueprint.trainable]
         self._optimizer = AdamW(boxes, blueprint.trainable, setup.spec.training, device)
+
+    def whole_weights(self) -> dict[str, Tensor]:
+        return self._weights
 
     def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
         losses = []

@@ -5,7 +5,6 @@ They are packed at about 100 bytes each, and there is no queue besides, so an ou
 
 import bisect
 import math
-import operator
 import threading
 from array import array
 from collections.abc import Iterable
@@ -13,18 +12,16 @@ from collections.abc import Iterable
 from finetune_worker.run_folder.metrics import StepRecord
 from finetune_worker.tracking.protocol import Point
 
-_METRICS = {
-    name: str(field.alias) for name, field in StepRecord.model_fields.items() if name not in ("step", "time", "writer")
-}
-_values_of = operator.attrgetter("step", "time", *_METRICS)
-_WIDTH = 2 + len(_METRICS)
+_NOT_METRICS = ("step", "time", "writer")
 
 
 class Journal:
     """Entries are only ever added, so a step that is recorded again has two."""
 
     def __init__(self, history: Iterable[StepRecord]) -> None:
-        self._values = array("d")
+        self._steps, self._times = array("q"), array("d")
+        # NaN where an entry lacks the metric.
+        self._columns: dict[str, array[float]] = {}
         self._changed = threading.Condition()
         # None until the attempt ends.
         self.finished: bool | None = None
@@ -32,7 +29,7 @@ class Journal:
             self._append(record)
 
     def __len__(self) -> int:
-        return len(self._values) // _WIDTH
+        return len(self._steps)
 
     def add(self, record: StepRecord) -> None:
         with self._changed:
@@ -46,14 +43,13 @@ class Journal:
             self._changed.notify_all()
 
     def position_of(self, step: int) -> int:
-        return bisect.bisect_left(range(len(self)), step, key=lambda at: int(self._values[at * _WIDTH]))
+        return bisect.bisect_left(self._steps, step)
 
     def read(self, position: int, limit: int) -> list[Point]:
         """Waits for an entry at that position. Empty if the attempt has ended without one."""
         with self._changed:
             self._changed.wait_for(lambda: len(self) > position or self.finished is not None)
-            values = self._values[position * _WIDTH : (position + limit) * _WIDTH]
-        return [_point(*values[start : start + _WIDTH]) for start in range(0, len(values), _WIDTH)]
+            return [self._point(index) for index in range(position, min(position + limit, len(self)))]
 
     def pause(self, seconds: float) -> None:
         """The attempt's end cuts it short."""
@@ -61,9 +57,15 @@ class Journal:
             self._changed.wait_for(lambda: self.finished is not None, seconds)
 
     def _append(self, record: StepRecord) -> None:
-        self._values.fromlist([math.nan if value is None else value for value in _values_of(record)])
+        metrics = {name: value for name, value in record.to_dict().items() if name not in _NOT_METRICS}
+        metrics |= {f"rewards/{name}": value for name, value in metrics.pop("rewards", {}).items()}
+        for name in metrics.keys() - self._columns.keys():
+            self._columns[name] = array("d", [math.nan]) * len(self)
+        for name, column in self._columns.items():
+            column.append(metrics.get(name, math.nan))
+        self._times.append(record.time)
+        self._steps.append(record.step)
 
-
-def _point(step: float, time: float, *values: float) -> Point:
-    named = zip(_METRICS.values(), values, strict=True)
-    return Point(int(step), time, {name: value for name, value in named if not math.isnan(value)})
+    def _point(self, index: int) -> Point:
+        metrics = {name: column[index] for name, column in self._columns.items() if not math.isnan(column[index])}
+        return Point(self._steps[index], self._times[index], metrics)

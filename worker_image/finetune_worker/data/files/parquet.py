@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from finetune_api.what import COLUMNS, Source
+from finetune_worker.data.cells import TypedNumber
 from finetune_worker.data.files.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadFile, Record
 from finetune_worker.data.remarks import Remarks
 from finetune_worker.data.rows import BadRow
@@ -25,7 +26,11 @@ def read(stream: BinaryIO, source: Source, remarks: Remarks) -> Iterator[Record]
         file = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
         # Other columns may be large, such as images. Their names are enough to explain a refusal.
         names = file.schema_arrow.names
-        wanted = [name for name in names if name.strip().casefold() in ours]
+        # Rewards get any column that is not binary.
+        plain = [
+            field.name for field in file.schema_arrow if source.format == "prompt" and "binary" not in str(field.type)
+        ]
+        wanted = [name for name in names if name.strip().casefold() in ours or name in plain]
         unread = {name: NotImplemented for name in names if name not in wanted}
         for batch in file.iter_batches(_ROWS_PER_BATCH, columns=wanted or names[:1], use_threads=False):
             columns = {name: _values(batch[name]) for name in wanted}
@@ -45,7 +50,8 @@ def _values(column: Any) -> list[Any]:
     if pa.types.is_floating(kind):
         # Arrow writes the shortest text that gives the number, also for 32 bits. NaN is pandas' missing value.
         texts = column.cast(pa.string()).to_pylist()
-        return [text if text and math.isfinite(value) else None for text, value in zip(texts, values, strict=True)]
+        numbers = zip(texts, values, strict=True)
+        return [TypedNumber(text) if text and math.isfinite(value) else None for text, value in numbers]
     if pa.types.is_decimal(kind) or pa.types.is_temporal(kind) or pa.types.is_binary(kind):
         return column.cast(pa.string()).to_pylist()
     return [_as_written(value, kind) for value in values]

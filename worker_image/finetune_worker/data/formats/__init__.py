@@ -1,16 +1,16 @@
 """The formats of a row.
 
-Each module names its required COLUMNS, and has a `read` that makes an Example. ON_REQUEST names the columns that it
-reads only if the source maps them.
+Each module names its required COLUMNS, and has a `read` that makes an Example. ALTERNATIVES are other columns that
+would do, and ON_REQUEST names those that it reads only if the source maps them.
 """
 
 import re
 from types import ModuleType
 from typing import Any
 
-from finetune_api.what import Source
+from finetune_api.what import METHOD_FORMATS, Source
 from finetune_worker.data.cells import Cells
-from finetune_worker.data.formats import alpaca, messages, prompt_completion, sharegpt, text
+from finetune_worker.data.formats import alpaca, messages, preference, prompt, prompt_completion, sharegpt, text
 from finetune_worker.data.remarks import Remarks
 from finetune_worker.data.rows import BadRow, Example
 
@@ -21,15 +21,21 @@ _FORMATS: dict[str, ModuleType] = {
     "sharegpt": sharegpt,
     "alpaca": alpaca,
     "text": text,
+    "preference": preference,
+    "prompt": prompt,
 }
 # Columns that are part of what the model should see, and not notes about a row.
 _CONTENT = ("system", "tools", "functions", "input", "context", "history")
 
 
+def for_method(source: Source, method: str) -> Source:
+    return source.model_copy(update={"format": METHOD_FORMATS.get(method, source.format)})
+
+
 def read_example(record: dict[str, Any], source: Source, remarks: Remarks) -> Example:
     cells = Cells(record, source.columns)
     candidates = _candidates(source)
-    module = next((module for module in candidates.values() if all(map(cells.__contains__, module.COLUMNS))), None)
+    module = next((module for module in candidates.values() if _fits(module, cells)), None)
     # Many data sets have the whole row as text too. Training on that because a cell is missing would be a guess.
     is_guess = module is text and any(
         column in cells for other in candidates.values() if other is not text for column in other.COLUMNS
@@ -37,10 +43,19 @@ def read_example(record: dict[str, Any], source: Source, remarks: Remarks) -> Ex
     if module is None or is_guess:
         found = ", ".join(f"{_shown(name)}{' (null)' * (value is None)}" for name, value in list(record.items())[:20])
         hint = "`format: text` takes the text alone" if is_guess else "`columns` maps other names"
+        hint += "; it fits method: dpo" * (source.format == "auto" and _fits(preference, cells))
         raise BadRow(f"the row's columns are {found or 'none'}, but {needs(source)} ({hint})")
     example = module.read(cells)
     _remark_on_columns(record, cells, module, source, remarks)
     return example
+
+
+def _column_sets(module: ModuleType) -> tuple[tuple[str, ...], ...]:
+    return module.COLUMNS, *getattr(module, "ALTERNATIVES", ())
+
+
+def _fits(module: ModuleType, cells: Cells) -> bool:
+    return any(all(map(cells.__contains__, columns)) for columns in _column_sets(module))
 
 
 def _shown(name: str) -> str:
@@ -68,23 +83,26 @@ def columns_matched(names: list[str], source: Source) -> int:
     """How many columns the format has that a header with these names fits best. 0 if it fits none."""
     present = {name.casefold() for name in names}
     fits = (
-        len(module.COLUMNS)
+        len(columns)
         for module in _candidates(source).values()
-        if all(source.columns.get(column, column).strip().casefold() in present for column in module.COLUMNS)
+        for columns in _column_sets(module)
+        if all(source.columns.get(column, column).strip().casefold() in present for column in columns)
     )
     return max(fits, default=0)
 
 
 def needs(source: Source) -> str:
-    return "; ".join(
-        f"{name} needs {' and '.join(repr(source.columns.get(column, column)) for column in module.COLUMNS)}"
-        for name, module in _candidates(source).items()
-    )
+    def listed(columns: tuple[str, ...]) -> str:
+        return " and ".join(repr(source.columns.get(column, column)) for column in columns)
+
+    candidates = _candidates(source).items()
+    return "; ".join(f"{name} needs {' or '.join(map(listed, _column_sets(module)))}" for name, module in candidates)
 
 
 def _candidates(source: Source) -> dict[str, ModuleType]:
     if source.format != "auto":
         return {source.format: _FORMATS[source.format]}
+    usual = {name: module for name, module in _FORMATS.items() if name not in METHOD_FORMATS.values()}
     # Mapping a format's columns says which format is meant, whatever else the row holds.
-    named = {name: module for name, module in _FORMATS.items() if not source.columns.keys().isdisjoint(module.COLUMNS)}
-    return named or _FORMATS
+    named = {name: module for name, module in usual.items() if not source.columns.keys().isdisjoint(module.COLUMNS)}
+    return named or usual

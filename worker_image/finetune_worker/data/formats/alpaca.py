@@ -9,16 +9,27 @@ ON_REQUEST = ("tools",)
 
 
 def read(cells: Cells) -> Example:
+    context = context_of(cells)
+    if not (output := optional_text(cells.get("output"), "the output")):
+        raise BadRow("the output is empty, so there is nothing to learn from it")
+    if isinstance(context, str):
+        return Completion(context, output)
+    return Chat([*context.messages, {"role": "assistant", "content": output}], context.tools)
+
+
+def context_of(cells: Cells) -> Chat | str:
+    prompt, earlier = prompt_of(cells), with_system(cells.get("system"), _history(cells.get("history")))
+    tools = read_tools(cells.get("tools")) if cells.is_mapped("tools") else None
+    return Chat([*earlier, {"role": "user", "content": prompt}], tools) if earlier or tools else prompt
+
+
+def prompt_of(cells: Cells) -> str:
     prompt = as_text(cells.get("instruction"), "the instruction")
     if given := optional_text(cells.get("input"), "the input"):
         prompt = f"{prompt}\n\n{given}" if prompt else given
     if not prompt.strip():
         raise BadRow("the instruction is empty, so the output answers nothing")
-    if not (output := optional_text(cells.get("output"), "the output")):
-        raise BadRow("the output is empty, so there is nothing to learn from it")
-    earlier = with_system(cells.get("system"), _history(cells.get("history")))
-    tools = read_tools(cells.get("tools")) if cells.is_mapped("tools") else None
-    return Chat([*earlier, *exchange(prompt, output)], tools) if earlier or tools else Completion(prompt, output)
+    return prompt
 
 
 def _history(cell: object) -> list[Message]:

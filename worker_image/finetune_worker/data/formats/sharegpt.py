@@ -19,9 +19,12 @@ _ROLES = {
 
 def read(cells: Cells) -> Chat:
     turns = as_list(cells.get("conversations"), "the conversations", "{from, value} objects")
-    messages = [_message(turn, f"message {number}") for number, turn in enumerate(turns, start=1)]
-    tools = read_tools(cells.get("tools"))
-    return Chat(with_system(cells.get("system"), _with_names(messages)), tools and [_function(tool) for tool in tools])
+    messages, tools = read_turns(turns), read_tools(cells.get("tools"))
+    return Chat(with_system(cells.get("system"), messages), tools and [_function(tool) for tool in tools])
+
+
+def read_turns(turns: list[Any]) -> list[Message]:
+    return _with_names([_message(turn, f"message {number}") for number, turn in enumerate(turns, start=1)])
 
 
 def _message(turn: object, where: str) -> Message:

@@ -22,7 +22,7 @@ class Stage(GPTModel):
 
     def __init__(self, setup: Setup, architecture: Architecture, skeleton: Any) -> None:
         source, rotary = skeleton.config, skeleton.model.rotary_emb
-        config = transformer_config(setup, architecture, rotary.attention_scaling)
+        config = transformer_config(setup, architecture, skeleton)
         super().__init__(
             config,
             stage_layers(config, architecture),

@@ -1,0 +1,101 @@
+"""Each method's mathematics, written plainly. `losses` takes numbered rows, and yields the parts of a step's loss."""
+
+import copy
+import statistics
+
+import numpy as np
+import torch
+
+from finetune_worker import seeds
+from finetune_worker.model.sampling import draw
+
+
+def tokens_of(tokenizer, messages, last_only=False):
+    """For the tests' template, which writes each turn as a header, its content and a stop token, then a newline."""
+    ids, labels = [], []
+    for number, message in enumerate(messages, start=1):
+        header = tokenizer.encode(f"{'' if not ids else chr(10)}<|start|>{message['role']}\n", add_special_tokens=False)
+        body = tokenizer.encode(f"{message['content']}<|end|>", add_special_tokens=False)
+        is_learnt = message["role"] == "assistant" and (number == len(messages) or not last_only)
+        ids += header + body
+        labels += [-100] * len(header) + (body if is_learnt else [-100] * len(body))
+    return ids, labels
+
+
+def log_probs(model, ids, labels):
+    logits, labels = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0, :-1], torch.tensor(labels[1:])
+    return -torch.nn.functional.cross_entropy(logits, labels, reduction="none")[labels != -100]
+
+
+class Sft:
+    def __init__(self, spec, tokenizer, model):
+        self.spec, self.tokenizer, self.model = spec, tokenizer, model
+
+    def losses(self, step, rows):
+        samples = [tokens_of(self.tokenizer, row["messages"]) for _, row in rows]
+        supervised = sum(label != -100 for _, labels in samples for label in labels)
+        for sample in samples:
+            yield -log_probs(self.model, *sample).sum() / supervised
+
+
+class Dpo:
+    def __init__(self, spec, tokenizer, model):
+        self.spec, self.tokenizer, self.model = spec, tokenizer, model.eval()
+        self.reference = copy.deepcopy(model).requires_grad_(False)
+
+    def margin(self, row):
+        chosen, rejected = (
+            log_probs(self.model, *sample).sum() - log_probs(self.reference, *sample).sum()
+            for sample in answers_of(self.tokenizer, row)
+        )
+        return self.spec.dpo.beta * (chosen - rejected)
+
+    def losses(self, step, rows):
+        for _, row in rows:
+            yield -torch.log(torch.sigmoid(self.margin(row))) / len(rows)
+
+
+def answers_of(tokenizer, row):
+    chats = ([*row["prompt"], {"role": "assistant", "content": row[side]}] for side in ("chosen", "rejected"))
+    return [tokens_of(tokenizer, chat, last_only=True) for chat in chats]
+
+
+class Grpo(Dpo):
+    """It shares only the random draws with the product, so that both get the same completions."""
+
+    def losses(self, step, rows):
+        settings, samples = self.spec.grpo, []
+        for index, row in rows:
+            prompt = self.tokenizer.encode(f"<|start|>user\n{row['prompt']}<|end|>\n<|start|>assistant\n")
+            keys = (
+                seeds.derive("sample", self.spec.training.seed, step, index, n) for n in range(settings.generations)
+            )
+            answers = [self._answer(prompt, key) for key in keys]
+            rewards = [self._reward(row, self.tokenizer.decode(ids, skip_special_tokens=True)) for ids in answers]
+            for answer, reward in zip(answers, rewards, strict=True):
+                advantage = (reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-4)
+                samples.append((prompt + answer, [-100] * len(prompt) + answer, advantage))
+        generated = sum(label != -100 for _, labels, _ in samples for label in labels)
+        for ids, labels, advantage in samples:
+            own = log_probs(self.model, ids, labels)
+            gap = log_probs(self.reference, ids, labels) - own
+            # The value of -advantage for each token, with the gradient of -advantage times its log-probability.
+            yield (-advantage * (1 + own - own.detach()) + settings.beta * (gap.exp() - gap - 1)).sum() / generated
+
+    @torch.no_grad()
+    def _answer(self, prompt, key):
+        answer, settings = [], self.spec.grpo
+        while len(answer) < settings.max_new_tokens and self.tokenizer.eos_token_id not in answer:
+            logits = self.model(input_ids=torch.tensor([prompt + answer]), use_cache=False).logits[:, -1]
+            answer.append(draw(logits / settings.temperature, np.array([key], np.uint64), len(answer)).item())
+        return answer
+
+    def _reward(self, row, completion):
+        total = 0.0
+        for reward in self.spec.grpo.rewards:
+            exec(reward.source, names := {})
+            total += reward.weight * names["reward"](completion=completion, **row)
+        return total
+
+
+METHODS = {"sft": Sft, "dpo": Dpo, "grpo": Grpo}

@@ -1,0 +1,190 @@
+"""Group relative policy optimisation: sample answers to each prompt, and move towards those that score best."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from finetune_api.spec import Spec
+from finetune_worker import heartbeat, seeds
+from finetune_worker.data.batches import MicroBatch, micro_batches
+from finetune_worker.data.rows import Row, TokenSequence, count_supervised, count_tokens
+from finetune_worker.data.steps import Step
+from finetune_worker.errors import InvalidReward
+from finetune_worker.group import Channel
+from finetune_worker.model.inference import InferenceCopy
+from finetune_worker.model.sampling import Request, Sampler
+from finetune_worker.model.settings import declared_stop_ids, load_tokenizer
+from finetune_worker.rewards.caller import Rewards, require_python
+from finetune_worker.seam import Figures, LossFunction, Method, Needs, Objective, Pause, Run
+
+_SAMPLES_EVERY_STEPS, _SAMPLED_PROMPTS, _SAMPLED_ANSWERS = 10, 2, 4
+
+
+@dataclass(frozen=True)
+class Answer:
+    ids: list[int]
+    # One for each reward, before its weight.
+    rewards: list[float]
+
+
+class Grpo(Method):
+    @staticmethod
+    def needs(spec: Spec) -> Needs:
+        assert spec.grpo
+        require_python(spec.grpo.rewards)
+        return Needs(
+            has_dropout=False,
+            keeps_initial_model=spec.grpo.beta > 0,
+            samples=spec.grpo.generations,
+            new_tokens=spec.grpo.max_new_tokens,
+        )
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        assert self.spec.grpo
+        self._settings, setup = self.spec.grpo, run.strategy.setup
+        self._weights = np.array([reward.weight for reward in self._settings.rewards])
+        self._rewards = Rewards(self._settings.rewards, self.spec.failure_policy)
+        self._tokenizer = load_tokenizer(setup.blueprint.files)
+        self._stop_ids = {*declared_stop_ids(setup.blueprint.files, self._tokenizer), *run.turn_end_ids}
+        self._policy = InferenceCopy(run.strategy)
+        self._sampler = Sampler(self._policy.model, setup, self._stop_ids, self._settings.temperature)
+        self._reference = self._policy.initial_scorer() if self._settings.beta else None
+        self._channel = Channel()
+
+    def deal(self, rows: Sequence[Row]) -> list[MicroBatch]:
+        return []
+
+    def objective(self, step: Step, pause: Pause) -> Objective:
+        answers = self._answer(step, step.number, self._settings.generations, pause)
+        self._keep_samples(step, answers)
+        groups = [[_after(row[0], answer.ids) for answer in own] for row, own in zip(step.rows, answers, strict=True)]
+        each = np.array([[answer.rewards for answer in own] for own in answers])
+        rewards, tokens = each @ self._weights, sum(map(count_supervised, groups))
+        advantages = advantages_of(rewards)
+        # Without the penalty, a group with no advantage has no gradient. But the engine needs some pass.
+        kept = [index for index, own in enumerate(advantages) if self._reference or own.any()] or [0]
+        tallies = torch.zeros(2, dtype=torch.float64, device=self.group.device)
+        loss_of = self._loss_function(torch.from_numpy(advantages[kept].ravel()), tokens, tallies)
+
+        def figures(totals: list[float]) -> Figures:
+            names = (reward.name for reward in self._settings.rewards)
+            return {
+                "reward": rewards.mean(),
+                "rewards": dict(zip(names, each.mean((0, 1)), strict=True)),
+                "completion_length": tokens / rewards.size,
+                **({"kl": totals[0] / totals[1]} if self._reference else {}),
+            }
+
+        return Objective(groups, self._passes([groups[index] for index in kept]), loss_of, tallies, figures)
+
+    def evaluate(self, parts: Iterable[Step], pause: Pause) -> Figures:
+        rewards = [own[0].rewards for part in parts for own in self._answer(part, "eval", 1, pause)]
+        reward = float(np.mean(rewards @ self._weights))
+        return {"eval_loss": -reward, "eval_reward": reward}
+
+    def _loss_function(self, advantages: Tensor, tokens: int, tallies: Tensor) -> LossFunction:
+        advantages = advantages.to(self.group.device, torch.float32)
+
+        def loss_of(log_probs: Tensor, batch: MicroBatch) -> Tensor:
+            # The ratio to the policy that sampled is 1, since there is one update for each batch.
+            losses = (log_probs - log_probs.detach()).exp() * -advantages[batch.numbers][batch.owners]
+            if self._reference:
+                with torch.no_grad():
+                    reference = self._reference(batch)
+                gap = (reference - log_probs) * batch.weight
+                penalties = gap.expm1() - gap
+                tallies.add_(torch.stack([penalties, torch.ones_like(gap)]).detach().sum(1) * batch.weight)
+                losses = losses + self._settings.beta * penalties
+            return losses.sum() * (batch.weight / tokens)
+
+        return loss_of
+
+    def _passes(self, groups: list[Row]) -> list[MicroBatch]:
+        """Answers to one prompt stay together where they can, since a pass computes a shared beginning once."""
+        strategy, bundles = self.run.strategy, list[Row]()
+        most = min(strategy.max_tokens, -(-sum(map(count_tokens, groups)) // strategy.data_size))
+        for group in groups:
+            for index, sequence in enumerate(group):
+                if not index or count_tokens(bundles[-1]) + len(sequence) > most:
+                    bundles.append([])
+                bundles[-1].append(sequence)
+        return micro_batches(bundles, strategy.data_rank, strategy.data_size, strategy.max_tokens, whole_rows=True)
+
+    def _answer(self, step: Step, occasion: int | str, count: int, pause: Pause) -> list[list[Answer]]:
+        """For each row, so many. Every rank samples and rewards a share, and gets them all."""
+        self._policy.refresh()
+        wanted = [
+            (index, row[0], number)
+            for index, row in zip(step.indices, step.rows, strict=True)
+            for number in range(count)
+        ]
+        start, end = (len(wanted) * rank // self.group.size for rank in (self.group.rank, self.group.rank + 1))
+        longest, seed = self.run.strategy.setup.longest_sequence, self.spec.training.seed
+        requests = [
+            Request(
+                prompt.ids,
+                min(self._settings.max_new_tokens, longest - len(prompt)),
+                seeds.derive("sample", seed, occasion, index, number),
+            )
+            for index, prompt, number in wanted[start:end]
+        ]
+        sampled = zip(wanted[start:end], requests, self._sampler.sample(requests, pause), strict=True)
+        own: list[Answer] | InvalidReward
+        try:
+            own = [
+                Answer(ids, self._rewards.of(prompt.source, self._text(ids), request.seed))
+                for (_, prompt, _), request, ids in sampled
+            ]
+        except InvalidReward as error:
+            own = error
+        with heartbeat.during(None):
+            shares = self._channel.exchange(own)
+        answers: list[Answer] = []
+        for share in shares:
+            if isinstance(share, InvalidReward):
+                raise share
+            answers += share
+        return [answers[index : index + count] for index in range(0, len(answers), count)]
+
+    def _text(self, ids: list[int]) -> str:
+        said = ids[:-1] if ids[-1] in self._stop_ids else ids
+        return self._tokenizer.decode(said, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _keep_samples(self, step: Step, answers: list[list[Answer]]) -> None:
+        is_due = step.number in (1, self.run.order.total_steps) or step.number % _SAMPLES_EVERY_STEPS == 0
+        if not (is_due and self.group.leads):
+            return
+        names, lines = [reward.name for reward in self._settings.rewards], []
+        for row, own in zip(step.rows[:_SAMPLED_PROMPTS], answers, strict=False):
+            source = json.loads(row[0].source)
+            for answer in own[:_SAMPLED_ANSWERS]:
+                sample = {
+                    "row": source["where"],
+                    "prompt": source["cells"]["prompt"],
+                    "completion": self._text(answer.ids),
+                }
+                lines.append(
+                    json.dumps(sample | {"rewards": dict(zip(names, answer.rewards, strict=True))}, ensure_ascii=False)
+                )
+        self.run.fence.check()
+        self.run.store.write(f"samples/step-{step.number:08}.jsonl", "\n".join([*lines, ""]).encode(errors="replace"))
+
+
+def advantages_of(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Takes and gives [prompts, generations]."""
+    # The mean of equal numbers may round to another, but that of zeros does not.
+    rewards = rewards - rewards[:, :1]
+    return (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, ddof=1, keepdims=True) + 1e-4)
+
+
+def _after(prompt: TokenSequence, answer: list[int]) -> TokenSequence:
+    return TokenSequence.with_spans([*prompt.ids.tolist(), *answer], [(len(prompt), len(prompt) + len(answer))])
+
+
+METHOD = Grpo

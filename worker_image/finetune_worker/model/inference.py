@@ -1,0 +1,100 @@
+"""A whole model on each rank, to generate with. It shares what the engine holds whole, and copies the rest."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from finetune_worker import heartbeat
+from finetune_worker.boxes import Box, state_name
+from finetune_worker.model import fused
+from finetune_worker.model.names import tensor_name
+from finetune_worker.model.probe import choose_path
+from finetune_worker.model.scorer import Scorer
+from finetune_worker.run_folder.checkpoint_writer import cut_up, place_of, share_out
+from finetune_worker.seam import Setup, Strategy
+
+_MESSAGE_ELEMENTS = 2**25
+
+
+class InferenceCopy:
+    """Every rank calls the same methods in the same order."""
+
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy, self._setup = strategy, strategy.setup
+        shared = {
+            name: weight for name, weight in strategy.whole_weights().items() if weight.dtype == self._setup.dtype
+        }
+        self.model, self._weights = _whole_model(self._setup, shared)
+        fused.fuse(self.model, self._setup.dtype)
+
+        # What trains and is not shared. Each part comes from one of the ranks that hold it.
+        shapes = {
+            state_name("weight", name): shape
+            for name, shape in self._setup.blueprint.trainable.items()
+            if name not in shared
+        }
+        self._copied = set(shapes)
+        places = self._setup.group.control.exchange([place_of(box) for box in self._held()])
+        self._messages = [
+            (rank, message)
+            for rank, share in enumerate(share_out(places, shapes))
+            for message in _in_messages({index: self._part(*places[rank][index]) for index in share})
+        ]
+
+    def refresh(self) -> None:
+        """Takes up the weights in the strategy's state."""
+        held, rank = self._held(), self._setup.group.rank
+        for sender, parts in self._messages:
+            sizes = [part.numel() for part in parts.values()]
+            message = torch.empty(sum(sizes), dtype=self._setup.dtype, device=self._setup.group.device)
+            pieces = [piece.view(part.shape) for piece, part in zip(message.split(sizes), parts.values(), strict=True)]
+            if sender == rank:
+                torch._foreach_copy_(pieces, [held[index].view.detach().to(message.device) for index in parts])
+            dist.broadcast(message, sender)
+            torch._foreach_copy_(list(parts.values()), pieces)
+            heartbeat.beat()
+
+    def initial_scorer(self) -> Scorer:
+        """The model at step 0, for the strategy's micro-batches. Only what trains takes further memory."""
+        frozen = {name: weight for name, weight in self._weights.items() if name not in self._setup.blueprint.trainable}
+        scorer = Scorer(_whole_model(self._setup, frozen)[0])
+        choose_path(scorer, self._setup)
+        scorer.set_packing(self._strategy.packs)
+        return scorer.eval()
+
+    def _held(self) -> list[Box]:
+        return cut_up([box for box in self._strategy.state() if box.name in self._copied])
+
+    def _part(self, name: str, offsets: tuple[int, ...], shape: tuple[int, ...]) -> Tensor:
+        spans = tuple(slice(start, start + size) for start, size in zip(offsets, shape, strict=True))
+        return self._weights[name.partition("/")[2]][spans]
+
+
+def _whole_model(setup: Setup, shared: Mapping[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
+    """What is not shared has its initial values."""
+    model, weights = setup.blueprint.skeleton(setup.dtype, checkpoint_activations=False), {}
+    for parameter_name, parameter in model.named_parameters():
+        if (name := tensor_name(parameter_name)) in shared:
+            weights[name] = shared[name].detach()
+        else:
+            weights[name] = torch.empty(parameter.shape, dtype=setup.dtype, device=setup.group.device)
+            setup.blueprint.fill(Box.whole(name, weights[name]))
+            heartbeat.beat()
+        torch.utils.swap_tensors(parameter, torch.nn.Parameter(weights[name], requires_grad=False))
+    return model.to(setup.group.device).eval(), weights
+
+
+def _in_messages(parts: dict[int, Tensor]) -> Iterator[dict[int, Tensor]]:
+    message: dict[int, Tensor] = {}
+    size = 0
+    for index, part in parts.items():
+        if message and size + part.numel() > _MESSAGE_ELEMENTS:
+            yield message
+            message, size = {}, 0
+        message[index] = part
+        size += part.numel()
+    if message:
+        yield message

@@ -1,0 +1,89 @@
+"""A rank's side of the rewards."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from multiprocessing import Pipe
+from typing import Any
+
+from finetune_api.how import FailurePolicy
+from finetune_api.what import Reward
+from finetune_worker import heartbeat
+from finetune_worker.errors import InvalidReward
+
+_BEAT_SECONDS = 0.25
+# Rewards are squared on the way to an advantage.
+_LARGEST = 1e100
+
+
+def require_python(rewards: Sequence[Reward]) -> None:
+    """It runs nothing."""
+    for reward in rewards:
+        try:
+            compile(reward.source, reward.name, "exec", dont_inherit=True)
+        except (SyntaxError, ValueError) as error:
+            raise InvalidReward(f"The reward {reward.name} is not valid Python: {error}. Correct its source.") from None
+
+
+class Rewards:
+    def __init__(self, rewards: Sequence[Reward], policy: FailurePolicy) -> None:
+        self._rewards = rewards
+        hang = policy.hang_timeout_seconds, "hangTimeoutSeconds"
+        self._limit = min((policy.reward_timeout_seconds, "rewardTimeoutSeconds"), hang)
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "finetune_worker.rewards.host", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=sys.stderr,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                # The order of a set of strings would differ between attempts.
+                env={"PYTHONHASHSEED": "0", **os.environ},
+            )
+        for reward in rewards:
+            self._ask({"name": reward.name, "source": reward.source}, "as it was loaded", hang)
+
+    def of(self, source: str, completion: str, seed: int) -> list[float]:
+        """Each reward's value. `source` is a prompt's."""
+        row, values = json.loads(source), []
+        # As text, so that each reward gets a copy of its own to change.
+        arguments = json.dumps({**row["cells"], "completion": completion})
+        for reward in self._rewards:
+            when = f"for {row['where']}"
+            values.append(self._ask({"name": reward.name, "arguments": arguments, "seed": seed}, when, self._limit))
+            if abs(values[-1] * reward.weight) > _LARGEST:
+                raise _refusal(reward.name, f"returned a number too large to compute with ({values[-1]:.0e})", when)
+        return values
+
+    def _ask(self, order: dict[str, Any], when: str, limit: tuple[int, str]) -> float:
+        (seconds, field), began = limit, time.monotonic()
+        try:
+            self._connection.send_bytes(json.dumps(order).encode())
+            while not self._connection.poll(_BEAT_SECONDS):
+                heartbeat.beat()
+                if time.monotonic() - began > seconds:
+                    os.killpg(self._process.pid, signal.SIGKILL)
+                    cure = f"If it needs longer, raise failurePolicy.{field}."
+                    raise _refusal(order["name"], f"hung: it gave no answer within {seconds} s", when, cure)
+            reply = json.loads(self._connection.recv_bytes())
+        except (EOFError, ConnectionError):
+            code = self._process.wait()
+            if code == -signal.SIGKILL:
+                # That may have been anybody, so it is worth another attempt.
+                raise ChildProcessError(f"the reward {order['name']} was killed {when}") from None
+            how = signal.Signals(-code).name if code < 0 else f"the exit code {code}"
+            reply = {"problem": f"ended its process with {how}"}
+        heartbeat.beat()
+        if "problem" in reply:
+            raise _refusal(order["name"], reply["problem"], when)
+        return reply["value"]
+
+
+def _refusal(name: str, problem: str, when: str, cure: str = "") -> InvalidReward:
+    cure = cure or "Correct it, under a new job name if a step has finished."
+    return InvalidReward(f"The reward {name} {problem} {when}. {cure}")

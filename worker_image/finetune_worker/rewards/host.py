@@ -1,0 +1,83 @@
+"""The process that runs the rewards. Its argument is the descriptor of a connection, on which JSON goes both ways."""
+
+import inspect
+import json
+import linecache
+import math
+import random
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from decimal import Decimal
+from multiprocessing.connection import Connection
+from numbers import Real
+from types import ModuleType
+from typing import Any
+
+from finetune_worker.errors import first_line
+from finetune_worker.launch import die_with_parent, name_process
+
+
+class Refusal(Exception):
+    """Completes "The reward NAME …"."""
+
+
+def load(name: str, source: str) -> Callable[..., Any]:
+    # A real module with real lines, as dataclasses and tracebacks expect.
+    module = sys.modules[f"reward {name}"] = ModuleType(f"reward {name}")
+    linecache.cache[module.__name__] = (len(source), None, source.splitlines(keepends=True), module.__name__)
+    exec(compile(source, module.__name__, "exec"), vars(module))
+    if not callable(function := vars(module).get("reward")):
+        raise Refusal("defines no function named reward")
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return function
+    return lambda **row: function(**{column: value for column, value in row.items() if column in parameters})
+
+
+def call(function: Callable[..., Any], arguments: dict[str, Any], seed: int) -> float:
+    # So that a resumed run draws what an undisturbed one does.
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)
+    value = function(**arguments)
+    value = value.item() if getattr(value, "shape", None) == () else value
+    if not isinstance(value, Real | Decimal):
+        kind = "None" if value is None else f"a value of type {type(value).__name__}"
+        raise Refusal(f"returned {kind} instead of a number")
+    if not math.isfinite(value):
+        raise Refusal(f"returned {value} instead of a finite number")
+    return float(value)
+
+
+def serve(connection: Connection) -> None:
+    functions = {}
+    while True:
+        order = json.loads(connection.recv_bytes())
+        name = order["name"]
+        try:
+            if "source" in order:
+                functions[name], value = load(name, order["source"]), 0.0
+            else:
+                value = call(functions[name], json.loads(order["arguments"]), order["seed"])
+            reply: dict[str, Any] = {"value": value}
+        except Refusal as refusal:
+            reply = {"problem": str(refusal)}
+        except BaseException as error:  # Even sys.exit is the reward's fault.
+            traceback.print_exc()
+            own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == f"reward {name}"]
+            line = f" at its line {own[-1].lineno}" if own else ""
+            reply = {"problem": f"raised {type(error).__name__}{line} ({first_line(error)})"}
+        connection.send_bytes(json.dumps(reply).encode())
+
+
+if __name__ == "__main__":
+    die_with_parent()
+    name_process("rewards")
+    # The rank finishes its step after such a signal. Ignoring them would pass on to whatever a reward starts.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    with suppress(EOFError, ConnectionError):
+        serve(Connection(int(sys.argv[1])))
