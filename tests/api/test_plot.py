@@ -41,6 +41,12 @@ def test_the_curves_are_the_metrics_and_each_interruption_is_marked():
         assert [mark[0, 0] for mark in panel.collections[0].get_segments()] == [4.5, 8.5]
 
 
+def test_a_run_with_rewards_shows_those_instead_of_its_loss():
+    records = [record.model_copy(update={"reward": record.step / 8}) for record in steps(1, 2)]
+    panel = draw(Curves.parse(lines(records)), "job").axes[0]
+    assert (panel.get_ylabel(), panel.lines[0].get_ydata().tolist()) == ("Reward", [0.125, 0.25])
+
+
 def test_a_million_steps_are_drawn_with_few_points_and_keep_their_spike():
     numbers, ones = np.arange(1.0, 1_000_001), np.ones(1_000_000)
     values = np.where(numbers == 654_321, 9, ones)

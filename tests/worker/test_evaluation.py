@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.cases import ENGINE_MODULES, first_of_kind, in_matrix
 from tests.support.models import chats, write_rows
-from tests.support.reference import _sample, assert_same_run
+from tests.support.plain_methods import tokens_of
+from tests.support.reference import assert_same_run
 from tests.support.trial import TWO, send
 
 pytestmark = [pytest.mark.gpu, pytest.mark.preload(*ENGINE_MODULES)]

@@ -88,6 +88,7 @@ class Attempt:
         kind = methods.load(spec.method)
         with heartbeat.while_data_moves("loading the model"):
             strategy = self._build(run, kind.needs(spec))
+        heartbeat.begin(f"preparing for {spec.method}")
         train = Dataset(store, key)
         order = Order(len(train), spec.training, spec.data.shuffle)
         method = kind(

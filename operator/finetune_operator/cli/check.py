@@ -126,7 +126,7 @@ def _show(found: "Preview") -> None:
             size = f"{len(sequence):,} tokens, {sequence.supervised.sum():,} supervised"
             console.print(f"Row {number}{which}: {size}", style="bold")
             console.print(_rendered(sequence, found.tokenizer, has_colour), end="\n\n")
-    if found.rows:
+    if any(row[0].supervised.any() for row in found.rows):
         console.print(Text.assemble("The model learns what is ", _supervised("like this", has_colour), "."), end="\n\n")
     summary, counts = found.summary, found.summary.counts
     figures = {

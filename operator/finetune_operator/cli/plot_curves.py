@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 Values = NDArray[np.float64]
 
-_COLUMNS = ("step", "loss", "evalLoss", "gradNorm", "tokens", "seconds", "attempt", "writer")
+_COLUMNS = ("step", "gradNorm", "tokens", "seconds", "attempt", "writer")
+_LOSSES, _REWARDS = ("loss", "evalLoss"), ("reward", "evalReward")
 
 
 @dataclass(frozen=True)
@@ -24,20 +25,26 @@ class Curves:
     tokens_per_second: Values
     # The last step before each interruption.
     interrupted_after: Values
+    # What `loss` and `eval_loss` hold.
+    measure: str = "loss"
 
     @classmethod
     def parse(cls, lines: bytes) -> Self:
         """Raises ValueError for lines that are not a run's."""
-        schema = pyarrow.schema([(name, pyarrow.float64()) for name in _COLUMNS])
+        schema = pyarrow.schema([(name, pyarrow.float64()) for name in (*_COLUMNS, *_LOSSES, *_REWARDS)])
         options = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
         table = pyarrow.json.read_json(pyarrow.BufferReader(lines), parse_options=options)
         for name in ("step", "loss"):
             if table[name].null_count:
                 raise ValueError(f"it has a line with no {name}.")
-        steps, loss, eval_loss, norm, tokens, seconds, *origin = (table[name].to_numpy() for name in _COLUMNS)
+        # Where there are rewards, the loss says little.
+        measure, drawn = ("reward", _REWARDS) if table["reward"].null_count < len(table) else ("loss", _LOSSES)
+        steps, norm, tokens, seconds, *origin = (table[name].to_numpy() for name in _COLUMNS)
+        loss, eval_loss = (table[name].to_numpy() for name in drawn)
         # `attempt` starts again when the job is created again, and `writer` does not.
         changed = np.diff(np.nan_to_num(origin)).any(axis=0)
-        return cls(steps, loss, eval_loss, norm, tokens / np.where(seconds > 0, seconds, np.nan), steps[:-1][changed])
+        speed = tokens / np.where(seconds > 0, seconds, np.nan)
+        return cls(steps, loss, eval_loss, norm, speed, steps[:-1][changed], measure)
 
     @property
     def summary(self) -> str:

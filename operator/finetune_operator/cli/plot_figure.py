@@ -19,13 +19,15 @@ def draw(curves: Curves, title: str) -> Figure:
     figure = Figure(figsize=(9, 6.5), dpi=150, layout="constrained")
     panels = loss, norm, speed = figure.subplots(3, sharex=True, height_ratios=(2, 1, 1))
     figure.suptitle(f"{title}: {curves.summary}", parse_math=False)
-    _curve(loss, curves.steps, curves.loss, "Loss", label="training loss")
+    _curve(loss, curves.steps, curves.loss, curves.measure.capitalize(), label=f"training {curves.measure}")
     _curve(norm, curves.steps, curves.grad_norm, "Gradient norm")
     _curve(speed, curves.steps, curves.tokens_per_second, "Tokens per second")
     if (evaluated := ~np.isnan(curves.eval_loss)).any():
         marker = "o" if evaluated.sum() <= _MOST_DOTS else ""
         points = curves.steps[evaluated], curves.eval_loss[evaluated]
-        loss.plot(*points, color=_EVALUATION, marker=marker, markersize=4, label="evaluation loss", zorder=4)
+        loss.plot(
+            *points, color=_EVALUATION, marker=marker, markersize=4, label=f"evaluation {curves.measure}", zorder=4
+        )
     if len(norms := curves.grad_norm[curves.grad_norm > 0]) and norms.max() > _WIDEST_LINEAR * norms.min():
         norm.set_yscale("log")
     if len(skipped := _distinct(curves.steps[np.isnan(curves.grad_norm)], curves)):
