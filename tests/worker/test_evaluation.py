@@ -33,7 +33,7 @@ def evaluated(make_trial, tmp_path_factory):
 @torch.no_grad()
 def plain_figures(folder, load=AutoModelForCausalLM):
     model, tokenizer = load.from_pretrained(folder).eval(), AutoTokenizer.from_pretrained(folder)
-    samples = [_sample(tokenizer, row["messages"]) for row in HELD_OUT]
+    samples = [tuple(map(torch.tensor, tokens_of(tokenizer, row["messages"]))) for row in HELD_OUT]
     logits = torch.cat([model(input_ids=ids[None]).logits[0, :-1] for ids, _ in samples])
     labels = torch.cat([labels[1:] for _, labels in samples])
     hits = (logits.argmax(-1) == labels).sum() / (labels != -100).sum()

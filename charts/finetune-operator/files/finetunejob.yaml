@@ -309,7 +309,7 @@ spec:
                 description: The training data.
               method:
                 default: sft
-                description: The objective. `sft` learns given answers, `dpo` prefers one answer to another, and `grpo` learns from rewards.
+                description: The objective. `sft` learns from answers, `dpo` from better and worse answers, and `grpo` from rewards.
                 enum:
                 - sft
                 - dpo
