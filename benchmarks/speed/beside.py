@@ -13,8 +13,9 @@ import torch
 from benchmarks.speed import ceiling, sides
 from benchmarks.speed.sides import Failed, Run
 from benchmarks.speed.work import Work
+from finetune_worker import cpu_products
 
-OURS, TUNED, DEFAULTS, OWN_LOSS = "ours", "TRL, tuned", "TRL's defaults", "TRL, tuned and without its loss"
+OURS, TUNED, DEFAULTS, PATCHED = "ours", "TRL, tuned", "TRL's defaults", "TRL, tuned and patched"
 # Relative. In fp32 it is what the engines are held to.
 _TOLERANCES = {"fp32": 1e-4, "bf16": 0.02}
 _LENGTH_TOLERANCE = 0.25
@@ -88,7 +89,7 @@ def sft(work: Work, rounds: int, lora: bool) -> None:
     runners = {
         OURS: partial(sides.ours, work, lora),
         TUNED: partial(sides.trl, work, lora, tuned),
-        OWN_LOSS: partial(sides.trl, work, lora, tuned | {"own_loss": True}),
+        PATCHED: partial(sides.trl, work, lora, tuned | {"patched": True}),
         DEFAULTS: partial(sides.trl, work, lora, {}),
     }
     peak = ceiling.flops_per_second(work.precision)
@@ -102,12 +103,15 @@ def sft(work: Work, rounds: int, lora: bool) -> None:
 
 def _beside_tuned(work: Work, rounds: int, candidates: list[dict[str, Any]], speed: str) -> dict[str, list[Run]]:
     tuned = _fastest(work, True, candidates, speed)
-    runs = in_turns({OURS: partial(sides.ours, work, True), TUNED: partial(sides.trl, work, True, tuned)}, rounds)
-    print("\n| With LoRA | Tokens/s | Peak MiB |\n|---|---|---|")
+    runners = {OURS: partial(sides.ours, work, True), TUNED: partial(sides.trl, work, True, tuned)}
+    if not torch.cuda.is_available() and cpu_products.tune():
+        runners[PATCHED] = partial(sides.trl, work, True, tuned | {"patched": True})
+    runs = in_turns(runners, rounds)
+    print("\n| With LoRA | Tokens/s | Ours over it | Peak MiB |\n|---|---|---|---|")
     for name, side in runs.items():
         speeds, peak = (median(map(attrgetter(figure), side)) for figure in (speed, "peak_bytes"))
-        print(f"| {name} | {speeds:,.0f} | {peak / 2**20:,.0f} |")
-    print(f"\nOurs over TRL's speed: {ratios(runs[OURS], runs[TUNED], speed)}.")
+        faster = ratios(runs[OURS], side, speed) if name != OURS else ""
+        print(f"| {name} | {speeds:,.0f} | {faster} | {peak / 2**20:,.0f} |")
     return runs
 
 
@@ -120,8 +124,8 @@ def dpo(work: Work, rounds: int) -> None:
 def grpo(work: Work, rounds: int) -> None:
     candidates = [_rows(count) for count in ((16, 64) if torch.cuda.is_available() else (2, 8))]
     runs = _beside_tuned(work.for_grpo(), rounds, candidates, "tokens_per_second")
-    ours, theirs = (mean(step["completionLength"] for step in side[0].steps[1:]) for side in runs.values())
-    print(f"The sides sample differently. A completion has {ours:.1f} tokens in ours, and {theirs:.1f} in TRL's.")
+    ours, theirs = (mean(step["completionLength"] for step in side[0].steps[1:]) for side in (runs[OURS], runs[TUNED]))
+    print(f"\nThe sides sample differently. A completion has {ours:.1f} tokens in ours, and {theirs:.1f} in TRL's.")
     if abs(ours / theirs - 1) > _LENGTH_TOLERANCE:
         sys.exit("That is too far apart: the sides did not do the same work. Use more steps.")
 

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.speed.work import Work
+from finetune_worker import cpu_products
 
 _RANK = 16
 
@@ -28,13 +29,14 @@ def flops_per_token(work: Work, lora: bool) -> float:
 
 
 def flops_per_second(precision: str) -> float:
-    """The best of ten large square products, on the device and the threads that the sides use."""
-    on_gpu = torch.cuda.is_available()
+    """The best of ten large square products, on the sides' device and threads, by the library that ours uses."""
+    if not (on_gpu := torch.cuda.is_available()):
+        cpu_products.tune()
     size, dtype = 8192 if on_gpu else 2048, torch.bfloat16 if precision == "bf16" else torch.float32
-    left, right, product = torch.randn(3, size, size, dtype=dtype, device="cuda" if on_gpu else "cpu")
+    left, right = torch.randn(2, size, size, dtype=dtype, device="cuda" if on_gpu else "cpu")
     seconds = []
     for _ in range(10):
         began = time.perf_counter()
-        torch.mm(left, right.T, out=product)[0, 0].item()
+        (left @ right.T)[0, 0].item()
         seconds.append(time.perf_counter() - began)
     return 2 * size**3 / min(seconds)

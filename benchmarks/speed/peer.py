@@ -16,6 +16,11 @@ job, rows, settings = order["job"], order["rows"], order["settings"]
 (source,), training, is_half = job["model"].values(), job["training"], job["strategy"]["precision"] == "bf16"
 batch, generations = training["batchSize"], job.get("grpo", {}).get("generations", 1)
 tokenizer = AutoTokenizer.from_pretrained(source)
+# What no setting offers, but a user could write.
+if (is_patched := settings.pop("patched", False)) and not torch.cuda.is_available():
+    from finetune_worker import cpu_products
+
+    cpu_products.tune()
 
 
 class StepLog(TrainerCallback):
@@ -40,7 +45,7 @@ def sft():
             return Trainer.compute_loss(self, model, inputs | {"use_cache": False}, return_outputs, num_items_in_batch)
 
     data = [{"input_ids": sequence["ids"], "labels": sequence["labels"]} for (sequence,) in rows]
-    trainer = OwnLoss if settings.pop("own_loss", False) else trl.SFTTrainer
+    trainer = OwnLoss if is_patched else trl.SFTTrainer
     return trainer, trl.SFTConfig, data, {"max_length": None, "train_sampling_strategy": "sequential"}
 
 

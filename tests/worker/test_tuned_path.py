@@ -1,6 +1,9 @@
 """The layers and the habits that make a step fast. The parity tests hold whole runs of them to a plain loop."""
 
 import copy
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 from transformers.models.qwen2 import modeling_qwen2
 
+from finetune_worker import cpu_products
 from finetune_worker.data.rows import TokenSequence
 from finetune_worker.group import collectives_begun
 from finetune_worker.methods.sft import loss_function
@@ -38,6 +42,54 @@ def test_fused_layers_give_the_values_and_gradients_of_those_they_replace(tiny_m
         loss = model.train()(ids, labels=ids).loss
         results.append([loss, *torch.autograd.grad(loss, [w for w in model.parameters() if w.requires_grad])])
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.slow
+def test_the_rotation_is_fused_where_hub_kernels_wrap_it():
+    """As in a worker. This process has hidden that package."""
+    script = """if True:
+        import torch
+        from finetune_worker.model import fused
+        from transformers.models.qwen2 import modeling_qwen2 as family
+
+        assert isinstance(family.apply_rotary_pos_emb, torch.nn.Module)
+        with torch.device("meta"):
+            fused.fuse(family.Qwen2ForCausalLM(family.Qwen2Config(num_hidden_layers=1)), torch.float32)
+        print(family.apply_rotary_pos_emb.__module__)
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == fused.__name__
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="Only a build with MKL is routed.")
+@pytest.mark.parametrize("block", [4096, 150])
+def test_products_by_onednn_are_those_of_torch_whatever_the_layout(monkeypatch, block):
+    monkeypatch.setattr(cpu_products, "_BLOCK", block)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    torch.manual_seed(0)
+    left, right, start = torch.randn(300, 520), torch.randn(520, 520), torch.randn(300, 260)
+
+    def products():
+        for one in (left[:, :260].contiguous(), left[:, :260], left[:, ::2], left[:, :260].T.contiguous().T):
+            for other in (right[:260, :260].contiguous(), right[:260, :260].contiguous().T, right[260:, :260]):
+                yield one @ other
+                yield torch.mm(one, other, out=torch.full_like(start, torch.nan))
+                yield torch.addmm(start[0], one, other, beta=2, alpha=3)
+                yield start.clone().addmm_(one, other, beta=0.5, alpha=2)
+                yield torch.full_like(start, torch.nan).addmm_(one, other, beta=0)
+        yield left.double() @ right.double()
+        weights = [whole.clone().requires_grad_() for whole in (left, right, right[0])]
+        yield from torch.autograd.grad(torch.nn.functional.linear(*weights), weights, left)
+
+    expected, library = list(products()), cpu_products.route()
+    try:
+        with torch.profiler.profile(acc_events=True) as profile:
+            found = list(products())
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            left @ left
+    finally:
+        library._destroy()
+    torch.testing.assert_close(found, expected, atol=5e-4, rtol=1e-5)
+    assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) >= 63
 
 
 @pytest.mark.parametrize("trains", [True, False])

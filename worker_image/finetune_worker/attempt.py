@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from finetune_api.messages import MAX_MESSAGE_LENGTH, MAX_NOTICES, Notice
 from finetune_api.status import SavedCheckpoint
-from finetune_worker import heartbeat, host_memory, methods, strategies
+from finetune_worker import cpu_products, heartbeat, host_memory, methods, strategies
 from finetune_worker.auto.at_hand import Hardware
 from finetune_worker.auto.estimate import Ranks
 from finetune_worker.auto.plan import Plan, plan
@@ -179,6 +179,7 @@ class Attempt:
         strategy = strategies.load(spec.strategy.type)
         if group.device.type == "cpu":
             host_memory.tune(lean=strategy.shards_weights(spec.strategy) or self.launch.assignment.step_downs > 0)
+            cpu_products.tune()
         hints = needs.weighs_targets_equally, chosen.keeps_whole_gradients
         return strategy(Setup(spec, group, blueprint, sizes.longest_sequence, *hints))
 

@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -42,10 +43,15 @@ def _has_the_code_of(module: Any, original: Any) -> bool:
 
 def _is_same_code(function: Any, known: Any) -> bool:
     """transformers copies code into each family that uses it, so no class or name says what is the same."""
-    own, parts = getattr(inspect.unwrap(function), "__code__", None), ("co_code", "co_names", "co_consts")
-    return own is not None and all(
-        getattr(own, part) == getattr(inspect.unwrap(known).__code__, part) for part in parts
-    )
+    own, other, parts = _code_of(function), _code_of(known), ("co_code", "co_names", "co_consts")
+    return bool(own and other) and all(getattr(own, part) == getattr(other, part) for part in parts)
+
+
+def _code_of(function: Any) -> CodeType | None:
+    if isinstance(function, torch.nn.Module):
+        # The package `kernels` wraps a function that it could replace.
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+    return getattr(inspect.unwrap(function), "__code__", None)
 
 
 def _is_plain_lora(module: Any) -> bool:
