@@ -4,13 +4,14 @@ import json
 import os
 import re
 import shutil
+import subprocess
 
 import pytest
 
 from tests.support import sabotage
 from tests.support.cases import in_matrix
 from tests.support.cluster_job import curve
-from tests.support.command import Command
+from tests.support.command import FINETUNE, Command
 from tests.support.models import write_rows
 from tests.support.reference import assert_parity
 
@@ -64,3 +65,23 @@ def test_what_the_user_has_set_stays(squeezed, settings, phase):
     assert command.status["phase"] == phase, command.stderr
     assert set(re.findall(r"with passes of (\d+)", command.stderr)) == {"800"}
     assert command.status["reason"] == ("OutOfMemory" if phase == "Failed" else "Finished")
+
+
+@pytest.mark.matrix
+def test_a_run_keeps_the_precision_that_auto_chose_when_it_gets_more_memory(squeezed, tmp_path):
+    leanest = ("strategy.microBatchTokens=80", "strategy.activationCheckpointing=full")
+    check = [FINETUNE, "check", tmp_path / "job.yaml", "-o", "json", *(f"--set={text}" for text in leanest)]
+    needed = json.loads(subprocess.check_output(check))
+    pages = (needed["memoryPerRankBytes"] + needed["saveBufferBytes"]) // os.sysconf("SC_PAGE_SIZE") - 1
+    small = (
+        f"import os; real = os.sysconf; os.sysconf = lambda name: {pages} if name == 'SC_PHYS_PAGES' else real(name)"
+    )
+    (hook := tmp_path / "sitecustomize.py").write_text(small)
+    command = squeezed(*leanest)
+    assert "for ddp in bf16" in command.stderr
+
+    hook.unlink()
+    next(tmp_path.rglob("result.json")).unlink()
+    command = squeezed(*leanest)
+    assert set(re.findall(r"for ddp in (\w+)", command.stderr)) == {"bf16"}
+    assert command.status["resumedFromStep"] == 3

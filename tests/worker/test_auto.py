@@ -72,6 +72,21 @@ def test_a_job_that_fits_nowhere_gets_the_leanest_settings_and_is_told():
     assert (found.fits, found.can_step_down, found.settings.activation_checkpointing) == (False, False, "full")
 
 
+def test_whole_gradients_are_counted_and_are_given_up_in_a_step_down():
+    fixed = {"microBatchTokens": 1024, "activationCheckpointing": "full"}
+    first, second = (chosen(LLAMA, 110, step_downs=times, **fixed) for times in (0, 1))
+    assert (first.settings.type, first.keeps_whole_gradients, first.can_step_down) == ("fsdp", True, True)
+    assert (second.settings, second.keeps_whole_gradients, second.can_step_down) == (first.settings, False, False)
+    assert first.estimate.total - second.estimate.total == 4 * LLAMA.whole.trainable
+
+
+@pytest.mark.parametrize(("host_gib", "offload", "fits"), [(8, "none", False), (16, "none", True), (16, "all", False)])
+def test_beside_a_gpu_the_host_must_hold_the_saves_and_what_is_offloaded(host_gib, offload, fits):
+    hardware = Hardware("cuda", 80 * GIB, "the GPU", host_memory=host_gib * GIB)
+    found = plan(how.Strategy(type="fsdp", offload=offload), LLAMA, Ranks(1, 8), hardware)
+    assert (found.fits, "of host memory" in found.reason) == (fits, not fits)
+
+
 set_by_the_user = st.fixed_dictionaries(
     {},
     optional={

@@ -126,3 +126,8 @@ def test_an_untrained_row_of_the_head_is_noticed(check, tiny_model, tmp_path, li
     save_file(weights, folder / "model.safetensors")
     (warning,) = warnings(check, {"path": str(folder)}, lora={"alsoTrain": ["embed_tokens"]})
     assert "stop at <|end|>: its row in the output head looks untrained" in warning
+
+
+def test_an_adapter_that_cannot_be_built_is_an_error(check):
+    result = check(numbered(1), lora={"targets": ["nope"]})
+    assert (result.exit_code, "no projection named nope" in result.stderr) == (1, True)

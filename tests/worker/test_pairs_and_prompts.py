@@ -1,5 +1,6 @@
 """The formats of dpo and grpo."""
 
+import csv
 import io
 import json
 
@@ -117,6 +118,22 @@ def test_a_pair_is_cut_or_skipped_as_a_whole_and_a_prompt_is_never_cut(read):
         InvalidData, match=r"line 3: the row has 22 tokens before its answer, and data\.maxLength is 22"
     ):
         read(rows, method="grpo", maxLength=22)
+
+
+def test_a_cut_that_leaves_one_answer_skips_the_pair_and_one_that_makes_them_equal_is_reported(read):
+    late = {"chosen": [assistant("so"), user("and then?"), assistant("4")], "rejected": "5"}
+    rows = lines(*({"prompt": "2+2?"} | pair for pair in (late, {"chosen": "1234567", "rejected": "1234568"}, PAIR)))
+    shown = read(rows, method="dpo", maxLength=28, overlong="truncate", supervise="last")
+    assert shown == [f"{ASKED}[{answer}]" for answer in ("12345", "12345", "4<|end|>", "5<|end|>")]
+    assert (read.counts.truncated, read.counts.skipped) == (1, 1)
+    assert any("line 2: truncation leaves chosen and rejected equal" in text for text in read.summary.warnings)
+
+
+@pytest.mark.parametrize("cell", [assistant("4"), [assistant("4")], [{"from": "gpt", "value": "4"}]])
+def test_a_table_may_hold_an_answer_as_json_and_other_json_stays_text(read, cell):
+    csv.writer(table := io.StringIO()).writerows([("prompt", *PAIR), ("2+2?", json.dumps(cell), '{"sum": 5}')])
+    shown = read(table.getvalue(), name="pairs.csv", method="dpo")
+    assert shown == [f"{ASKED}[{answer}<|end|>]" for answer in ("4", '{"sum": 5}')]
 
 
 def test_rewards_get_the_prompt_as_in_the_row_and_the_other_columns_with_their_types(read):

@@ -88,6 +88,9 @@ class Attempt:
         kind = methods.load(spec.method)
         with heartbeat.while_data_moves("loading the model"):
             strategy = self._build(run, kind.needs(spec))
+        precision = strategy.setup.spec.strategy.precision
+        if not run.is_recorded and self._chooses_cpu_precision and precision != "fp32":
+            run = replace(run, identity=run.identity.model_copy(update={"cpu_precision": precision}))
         heartbeat.begin(f"preparing for {spec.method}")
         train = Dataset(store, key)
         order = Order(len(train), spec.training, spec.data.shuffle)
@@ -170,7 +173,7 @@ class Attempt:
         ):
             self._warn("DropoutIgnored", f"The adapter has dropout, but {self.launch.spec.method} trains without any.")
         require_embeddings_for(run.data.largest_id, blueprint.config, blueprint.files)
-        chosen = self._plan(sizes := Sizes.of(blueprint.outline, self.launch.spec, run.data, needs))
+        chosen = self._plan(run, sizes := Sizes.of(blueprint.outline, self.launch.spec, run.data, needs))
         spec = self.launch.spec.model_copy(update={"strategy": chosen.settings})
         self.announce(strategy=spec.strategy.type, data=run.data.counts, can_step_down=chosen.can_step_down)
         log.info("Loading the model on %d %s ranks, for %s", group.size, group.device.type, chosen.reason)
@@ -183,7 +186,11 @@ class Attempt:
         hints = needs.weighs_targets_equally, chosen.keeps_whole_gradients
         return strategy(Setup(spec, group, blueprint, sizes.longest_sequence, *hints))
 
-    def _plan(self, sizes: Sizes) -> Plan:
+    @property
+    def _chooses_cpu_precision(self) -> bool:
+        return self.group.device.type == "cpu" and self.launch.spec.strategy.precision == "auto"
+
+    def _plan(self, run: OpenRun, sizes: Sizes) -> Plan:
         """The same on every rank: for the one with the least memory."""
         launch, control = self.launch, self.group.control
         everyone = control.exchange(Hardware.of(self.group.device, launch.ranks_on_host))
@@ -191,7 +198,10 @@ class Attempt:
             min(everyone, key=lambda own: own.memory or 0), has_bf16=all(own.has_bf16 for own in everyone)
         )
         ranks = Ranks(launch.assignment.nodes, launch.spec.workers.processes)
-        return plan(launch.spec.strategy, sizes, ranks, hardware, launch.assignment.step_downs)
+        given = launch.spec.strategy
+        if run.is_recorded and self._chooses_cpu_precision:
+            given = given.model_copy(update={"precision": run.identity.cpu_precision or "fp32"})
+        return plan(given, sizes, ranks, hardware, launch.assignment.step_downs)
 
     def _resume(self, method: Method, run: OpenRun, fence: Fence) -> Loop:
         spec, assignment, group, store = self.launch.spec, self.launch.assignment, self.group, self.store

@@ -22,16 +22,18 @@ class Hardware:
     # Completes "the 8 GiB of …".
     bound: str
     has_bf16: bool = True
+    # Beside a GPU: the rank's share of the host's.
+    host_memory: int | None = None
 
     @classmethod
     def of(cls, device: torch.device, neighbours: int) -> "Hardware":
         """`neighbours` is the number of ranks on this host."""
+        shared = [(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), "the machine")]
+        shared += [(limit, "the container's limit") for limit in container_limits(Path("/"))]
         if device.type == "cuda":
             gpu = torch.cuda.get_device_properties(device)
             sharing = -(-neighbours // torch.cuda.device_count())
-            return cls("cuda", gpu.total_memory // sharing, "the GPU", has_bf16=gpu.major >= 8)
-        shared = [(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), "the machine")]
-        shared += [(limit, "the container's limit") for limit in container_limits(Path("/"))]
+            return cls("cuda", gpu.total_memory // sharing, "the GPU", gpu.major >= 8, min(shared)[0] // neighbours)
         own = [(limit, "the process's limit") for limit in _process_limits()]
         return cls("cpu", *min([*((memory // neighbours, bound) for memory, bound in shared), *own]))
 

@@ -34,6 +34,13 @@ class Estimate:
     # In host memory: the copy of the state that a checkpoint is written from while training goes on.
     save_buffer: int
     device: str
+    # What `offload` moves from a GPU to host memory.
+    offloaded: int = 0
+
+    @property
+    def beside_gpu(self) -> int:
+        """In host memory."""
+        return self.save_buffer + self.offloaded + _RUNTIME["cpu"]
 
     @property
     def training(self) -> int:
@@ -59,9 +66,16 @@ def estimate(sizes: Sizes, settings: how.Strategy, ranks: Ranks, device: str) ->
     """`settings` has no `auto` left."""
     save_buffer = CHECKPOINT_BYTES_PER_WEIGHT * sizes.whole.trainable // ranks.count
     state, passes = _state(sizes, settings, ranks, device), _passes(sizes, settings, ranks, device)
+    offloaded = _state(sizes, settings, ranks, "cpu") - state
     if sizes.needs.samples:
         state, passes = state + _copies(sizes, settings), max(passes, _generating(sizes, settings, ranks))
-    return Estimate(round(state), round(passes), save_buffer, device)
+    return Estimate(round(state), round(passes), save_buffer, device, round(offloaded))
+
+
+def whole_gradients(sizes: Sizes, settings: how.Strategy, ranks: Ranks) -> int:
+    """What fsdp takes in addition, to reduce its gradients once a step and not after each pass."""
+    is_sharded = settings.type == "fsdp" and _division(settings, ranks).gradients > 1
+    return _FP32 * sizes.whole.trainable * is_sharded
 
 
 def pass_tokens(sizes: Sizes, settings: how.Strategy, ranks: Ranks) -> float:

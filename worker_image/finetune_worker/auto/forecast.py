@@ -1,6 +1,6 @@
 """The memory and the checkpoints that a job would need, for `finetune check`. It reads no weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,8 +35,9 @@ def forecast(spec: Spec, files: ModelFiles, data: DataSummary, memory: int | Non
     else:
         hardware = Hardware("cuda", None, "") if spec.workers.gpus else Hardware.of(torch.device("cpu"), ranks.count)
     if memory:
-        hardware = Hardware(hardware.device, memory, "--memory")
-    sizes = Sizes.of(_outline(spec, files), spec, data, methods.load(spec.method).needs(spec))
+        hardware = replace(hardware, memory=memory, bound="--memory")
+    needs = methods.load(spec.method).needs(spec)
+    sizes = Sizes.of(_outline(spec, files), spec, data, needs)
     checkpoint_bytes = sizes.whole.trainable * CHECKPOINT_BYTES_PER_WEIGHT
     return Forecast(plan(spec.strategy, sizes, ranks, hardware), checkpoint_bytes)
 

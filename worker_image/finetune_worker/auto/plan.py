@@ -1,12 +1,12 @@
 """Chooses what the job leaves to `auto`: the fastest settings that fit, and leaner ones after running out of memory."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from finetune_api import how
 from finetune_worker.auto.at_hand import Hardware
-from finetune_worker.auto.estimate import Estimate, Ranks, estimate
+from finetune_worker.auto.estimate import Estimate, Ranks, estimate, whole_gradients
 from finetune_worker.auto.sizes import Sizes
 
 # Larger passes are hardly faster.
@@ -65,13 +65,23 @@ def plan(given: how.Strategy, sizes: Sizes, ranks: Ranks, hardware: Hardware, st
     may_keep = not step_downs and (
         given.type == "auto" or sizes.whole.trainable < sizes.whole.frozen + sizes.whole.quantized
     )
+    extra = whole_gradients(sizes, chosen.settings, ranks)
+    keeps = may_keep and chosen.memory + extra <= room
+    needed = replace(chosen.estimate, state=chosen.estimate.state + extra * keeps)
+    reason = f"{describe(chosen.settings)}: {why}. A rank takes up to about {in_units(needed.total)}{limit}."
+    host = hardware.host_memory or needed.beside_gpu
+    if needed.beside_gpu > host:
+        reason += (
+            f" It also needs {in_units(needed.beside_gpu)} of host memory, and has {in_units(host)}. "
+            "No setting that is left to auto helps with that: raise the memory in workers.resources, or add nodes."
+        )
     return Plan(
         chosen.settings,
-        chosen.estimate,
-        f"{describe(chosen.settings)}: {why}. A rank takes up to about {in_units(chosen.memory)}{limit}.",
-        fits=chosen.memory <= memory,
-        can_step_down=_below(chosen, options) is not None,
-        keeps_whole_gradients=may_keep and chosen.memory + 4 * sizes.whole.trainable <= room,
+        needed,
+        reason,
+        fits=needed.total <= memory and needed.beside_gpu <= host,
+        can_step_down=_below(chosen, options) is not None or bool(keeps and extra),
+        keeps_whole_gradients=keeps,
     )
 
 

@@ -15,7 +15,7 @@ from finetune_worker.data.finding import find_sources
 from finetune_worker.data.order import Order
 from finetune_worker.data.preparing import prepare, with_warnings
 from finetune_worker.data.rows import Row
-from finetune_worker.errors import InvalidModel, first_line
+from finetune_worker.errors import first_line
 from finetune_worker.launch import Site
 from finetune_worker.model import settings
 from finetune_worker.model.files import ModelFiles, locate
@@ -58,7 +58,7 @@ def preview(job: FineTuneJob, folder: Path, storage: Path, rows: int, memory: in
 def _forecast(spec: Spec, files: ModelFiles, summary: DataSummary, memory: int | None) -> Forecast | None:
     try:
         return forecast(spec, files, summary, memory)
-    # PEFT's, for an adapter that does not fit. The data is worth showing all the same.
-    except (InvalidModel, ValueError) as error:
-        log.warning("There is no estimate of memory, and the job would fail. %s", first_line(error))
+    # PEFT's. The data is worth showing all the same.
+    except ValueError as error:
+        log.warning("There is no estimate of memory, and the job may fail. %s", first_line(error))
         return None

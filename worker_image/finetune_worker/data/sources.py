@@ -6,13 +6,15 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from finetune_api.what import Data, Source
 from finetune_worker import heartbeat
 from finetune_worker.data import files
 from finetune_worker.data.finding import FoundSource, explained
 from finetune_worker.data.formats import for_method, read_example
-from finetune_worker.data.remarks import Remarks
-from finetune_worker.data.rows import SEE_LOG, BadRow, Example, Prompt, Row, Text, TokenSequence, count_supervised
+from finetune_worker.data.remarks import COUNT, Remarks
+from finetune_worker.data.rows import SEE_LOG, BadRow, Example, Pair, Prompt, Row, Text, TokenSequence, count_supervised
 from finetune_worker.data.tokenising import Tokeniser
 from finetune_worker.errors import InvalidData, InvalidModel
 
@@ -69,7 +71,11 @@ class SourceReader:
         # A prompt needs room for a token of its answer.
         if limit is None or max(map(len, row)) + isinstance(example, Prompt) <= limit:
             return [row]
-        return _pieces(row[0], limit) if isinstance(example, Text) else self._overlong(row, limit)
+        return (
+            _pieces(row[0], limit)
+            if isinstance(example, Text)
+            else self._overlong(row, limit, isinstance(example, Pair))
+        )
 
     def _tokenise(self, cells: dict[str, Any] | BadRow, source: Source) -> tuple[Example, Row]:
         if isinstance(cells, BadRow):
@@ -87,7 +93,7 @@ class SourceReader:
             raise BadRow("no token of the row can be supervised")
         return example, row
 
-    def _overlong(self, row: Row, limit: int) -> list[Row]:
+    def _overlong(self, row: Row, limit: int, is_pair: bool) -> list[Row]:
         name = "data.maxLength" if self._data.max_length else "the model's context length"
         size = f"{max(map(len, row))} tokens{'' if count_supervised(row) else ' before its answer'}"
         problem = f"{self.remarks.where}: the row has {size}, and {name} is {limit}."
@@ -95,9 +101,15 @@ class SourceReader:
             raise InvalidData(f"{problem} Shorten the row, or set data.overlong to skip or truncate.")
         cut = [TokenSequence(sequence.ids[:limit], sequence.supervised[:limit]) for sequence in row]
         cut = [sequence for sequence in cut if sequence.supervised.any()]
-        if self._data.overlong == "skip" or not cut:
-            return self._skip(problem if cut else f"{problem} No supervised token is within that.")
+        if not cut or (is_pair and len(cut) < len(row)):
+            return self._skip(f"{problem} No supervised token {'of one answer ' if cut else ''}is within that.")
+        if self._data.overlong == "skip":
+            return self._skip(problem)
         self.truncated += 1
+        if is_pair and np.array_equal(cut[0].ids, cut[1].ids) and not np.array_equal(row[0].ids, row[1].ids):
+            self.remarks.add(
+                f"truncation leaves chosen and rejected equal, so the pair teaches nothing ({COUNT} in all)"
+            )
         if any(len(sequence) > limit and sequence.supervised[limit - 1 : limit + 1].all() for sequence in row):
             self.remarks.add(
                 "truncation cuts an answer off before its stop token, and such rows do not teach the model to stop. "

@@ -132,8 +132,9 @@ class _Gate(torch.autograd.Function):
 
 def _norm(layer: Any, _dtype: torch.dtype, inputs: Tensor) -> Tensor:
     if inputs.is_cuda:
-        # One kernel there.
-        return rms_norm(inputs, layer.weight.shape, layer.weight.to(inputs.dtype), layer.variance_epsilon)
+        # One kernel there, which sums in fp32. Autocast would widen its input and output too.
+        with torch.autocast("cuda", enabled=False):
+            return rms_norm(inputs, layer.weight.shape, layer.weight.to(inputs.dtype), layer.variance_epsilon)
     return _Norm.apply(inputs, layer.weight, layer.variance_epsilon)
 
 

@@ -48,7 +48,7 @@ class Card:
                 (name, format(value, shape))
                 for name, value, shape in (
                     ("Mean reward at the last step", last.reward, ".4f"),
-                    ("Held-out loss", last.eval_loss, ".4f"),
+                    ("Held-out loss", last.eval_loss if last.eval_reward is None else None, ".4f"),
                     (f"Held-out {accuracy} accuracy", last.eval_accuracy, ".2%"),
                     ("Held-out reward", last.eval_reward, ".4f"),
                 )

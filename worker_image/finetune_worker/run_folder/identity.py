@@ -38,6 +38,8 @@ class Identity(Document):
     data_fingerprints: list[str]
     # Names the tokenised data in data/.
     data_key: str
+    # What `precision: auto` means for this run on a CPU, if not fp32. Another size must not choose again.
+    cpu_precision: str | None = None
 
     @property
     def ties_as_configured(self) -> bool:

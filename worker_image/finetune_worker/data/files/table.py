@@ -129,12 +129,17 @@ def _named(cells: list[str], header: _Header) -> dict[str, Any] | BadRow:
         )
     if all(cell.strip("\ufeff ") == name for name, cell in zip(names, cells, strict=False)):
         return BadRow("the row repeats the header")
-    return {name: _messages_or_text(cell) for name, cell in zip(names, cells, strict=False) if name}
+    return {name: _messages_or_text(name, cell) for name, cell in zip(names, cells, strict=False) if name}
 
 
-def _messages_or_text(cell: str) -> Any:
-    """A prompt or a completion may be either."""
+def _messages_or_text(name: str, cell: str) -> Any:
+    """A prompt or a completion may be either. A pair's answer may also be one turn, or in ShareGPT's form."""
     with suppress(ValueError):
+        if name.strip().lower() in ("chosen", "rejected") and cell.lstrip().startswith(("[", "{")):
+            found = json.loads(cell, parse_float=TypedNumber)
+            first = found[0] if found and isinstance(found, list) else found
+            if isinstance(first, dict) and ({"role", "content"} <= set(first) or {"from", "value"} <= set(first)):
+                return found
         if re.match(r'\s*\[\s*\{\s*"(role|content)"', cell) and all(
             "role" in item for item in json.loads(cell) if isinstance(item, dict)
         ):
