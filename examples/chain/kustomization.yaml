@@ -9,6 +9,7 @@ configMapGenerator:
     files: [words.jsonl]
     options: {disableNameSuffixHash: true}
 patches:
+  # This replaces `workers` in all three, so ask for GPUs or nodes here.
   - target: {kind: FineTuneJob}
     patch: |
       - op: add
