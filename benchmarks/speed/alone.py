@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,7 @@ _OTHER_SIZES = ((256, 8), (1024, 20))
 def ranks(work: Work, rounds: int) -> None:
     """Each rank has as many rows as the one alone."""
     double = replace(work, batch=2 * work.batch)
-    runners = {"one": partial(sides.ours, work, True, strategy={"type": "ddp"})}
+    runners = {"one": partial(_one_rank, work), "Two separate jobs": partial(_two_jobs, work)}
     for engine in _ENGINES:
         runners[engine] = partial(sides.ours, double, True, strategy={"type": engine}, workers={"nodes": 2})
     runs = in_turns(runners, rounds)
@@ -30,6 +31,18 @@ def ranks(work: Work, rounds: int) -> None:
     for engine, side in runs.items():
         speed = median(run.tokens_per_second for run in side)
         print(f"| {engine} | {speed:,.0f} | {ratios(side, one, 'tokens_per_second')} |")
+
+
+def _one_rank(work: Work) -> sides.Run:
+    return sides.ours(work, True, strategy={"type": "ddp"})
+
+
+def _two_jobs(work: Work) -> sides.Run:
+    """What the machine allows without any communication: two cores may share a cache, or be one core's two threads."""
+    (folder := work.folder / "neighbour").mkdir(exist_ok=True)
+    with ThreadPoolExecutor() as pool:
+        run, _ = pool.map(_one_rank, (work, replace(work, folder=folder)))
+    return replace(run, steps=[step | {"tokens": 2 * step["tokens"]} for step in run.steps])
 
 
 def overhead(work: Work, _rounds: int) -> None:
@@ -53,7 +66,7 @@ def estimate(work: Work, _rounds: int) -> None:
         models[f"A random Llama, {layers} layers of {hidden}"] = random_llama(work.folder / f"llama-{hidden}", **sizes)
     print("| Model | Trains | Estimate, MiB | Peak, MiB | Error |\n|---|---|---|---|---|")
     for name, model in models.items():
-        short = replace(work, model=model, steps=3)
+        short = _without_later_rows(replace(work, model=model))
         for trains, lora, saves in (("LoRA", True, False), ("all", False, False), ("all, saving", False, True)):
             edits = {"checkpoint": {"everySteps": 1} if saves else {"everySeconds": 10**6}}
             found = short.check(short.job(lora, **edits))
@@ -61,6 +74,15 @@ def estimate(work: Work, _rounds: int) -> None:
             peak = sides.ours(short, lora, **edits).peak_bytes
             cells = f"{guess / 2**20:,.0f} | {peak / 2**20:,.0f} | {guess / peak - 1:+.0%}"
             print(f"| {name} | {trains} | {cells} |", flush=True)
+
+
+def _without_later_rows(work: Work) -> Work:
+    """The estimate allows for the data's longest row, so the run has to meet it."""
+    if (file := Path(work.source["path"])).suffix != ".jsonl":
+        return work
+    lines = file.read_bytes().splitlines(keepends=True)[: work.steps * work.batch]
+    (head := work.folder / "head.jsonl").write_bytes(b"".join(lines))
+    return replace(work, source=work.source | {"path": str(head)})
 
 
 PARTS = {"ranks": ranks, "overhead": overhead, "estimate": estimate}
