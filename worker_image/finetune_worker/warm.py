@@ -26,6 +26,8 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 warnings.simplefilter("ignore", FutureWarning)
 
+# Imports leave little garbage, and looking for it would add a second to them.
+gc.disable()
 for module in (
     "finetune_worker.rank",
     *(f"finetune_worker.methods.{method}" for method in METHODS),
@@ -43,3 +45,4 @@ importlib.import_module("pyarrow").array([0]).to_numpy()
 
 # Keeps the collector from writing to, and so copying, the pages that ranks share with this process.
 gc.freeze()
+gc.enable()
