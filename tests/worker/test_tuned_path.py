@@ -139,3 +139,25 @@ def cost_of_steps(spec, group):
 def test_a_further_pass_neither_waits_for_the_device_nor_reduces_gradients(make_trial, strategy):
     (one, six), _ = on_ranks(make_trial(lora={}, strategy=strategy), 2, cost_of_steps)
     assert one == six
+
+
+def places_of_gradients(spec, group):
+    """In each pass of the first two steps."""
+    strategy, places = build(spec, group, tokens=10), []
+
+    def loss_of(scores, batch):
+        weights = strategy.whole_weights().values()
+        places.append([None if weight.grad is None else weight.grad.data_ptr() for weight in weights])
+        return loss_function(ROWS)(scores, batch)
+
+    for _ in range(2):
+        strategy.accumulate(dealt(strategy, ROWS), loss_of)
+        strategy.update(0.01, 1.0)
+    return places
+
+
+def test_ddp_holds_its_gradients_once_in_the_first_step_too(make_trial):
+    ((*earlier, last),) = on_ranks(make_trial(strategy={"type": "ddp"}), 1, places_of_gradients)
+    assert len(earlier) > 2
+    assert None not in last
+    assert all(places == last for places in earlier)

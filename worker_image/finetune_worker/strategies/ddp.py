@@ -33,6 +33,10 @@ class Ddp(Strategy):
         scorer = Scorer(model, autocast=setup.dtype)
         choose_path(scorer, setup)
         self.packs = scorer.packs
+        self._trainable = [weights[name] for name in blueprint.trainable]
+        for weight in self._trainable:
+            # DDP moves a gradient that exists into its bucket. Any other is held twice throughout the first step.
+            weight.grad = weight.new_zeros(()).expand_as(weight)
         self._model = DistributedDataParallel(
             scorer,
             # Every rank has read the same weights.
@@ -44,7 +48,6 @@ class Ddp(Strategy):
             find_unused_parameters=True,
         )
         self._model.register_comm_hook(None, _sum_over_ranks)
-        self._trainable = [weights[name] for name in blueprint.trainable]
         boxes = [Box.whole(name, weights[name].detach()) for name in blueprint.trainable]
         self._optimizer = AdamW(boxes, blueprint.trainable, setup.spec.training, device)
 
