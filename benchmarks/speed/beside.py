@@ -96,7 +96,9 @@ def sft(work: Work, rounds: int, lora: bool) -> None:
     runs = in_turns(runners, rounds)
     peak, flops = max(peak, ceiling.flops_per_second(work.precision)), ceiling.flops_per_token(work, lora)
     _table(runs, lambda speed: f"{speed * flops / peak:.0%}")
-    print(f"\nA token takes {flops / 1e9:.2f} GFLOP, and large products reach {peak / 1e9:,.0f} GFLOP/s here.")
+    later = ratios(runs[OURS], runs[TUNED], "first_loss_seconds")
+    print(f"\nUntil its first step ends, ours takes {later} of the tuned TRL's time.")
+    print(f"A token takes {flops / 1e9:.2f} GFLOP, and large products reach {peak / 1e9:,.0f} GFLOP/s here.")
     print("A share of that ceiling is the model FLOPs utilisation, against the measured peak.")
     _require_same_losses(runs, work.precision)
 

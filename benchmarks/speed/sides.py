@@ -46,7 +46,12 @@ class Run:
     @property
     def start_seconds(self) -> float:
         """Until the first step begins."""
-        return self.steps[0]["time"] - self.steps[0]["seconds"] - self.began
+        return self.first_loss_seconds - self.steps[0]["seconds"]
+
+    @property
+    def first_loss_seconds(self) -> float:
+        """Until the first step ends. That includes the optimizer's state, whether a side makes it ahead or then."""
+        return self.steps[0]["time"] - self.began
 
 
 class Failed(Exception):
