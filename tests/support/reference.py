@@ -77,6 +77,10 @@ def _initial_model(spec):
         four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
         options |= {"quantization_config": four_bits, "device_map": "cpu"}
     model = AutoModelForCausalLM.from_pretrained(spec.model.path, **options)
+    for layer in model.modules():
+        if type(layer).__name__ == "Linear4bit":
+            # On a CPU with bf16 units, evaluating would repack the layer for a kernel that has no backward pass.
+            layer.support_avx512bf16_for_cpu = False
     if spec.model.adapter:
         return PeftModel.from_pretrained(model, spec.model.adapter.path, is_trainable=True)
     return _with_adapter(model, spec) if spec.lora else model
