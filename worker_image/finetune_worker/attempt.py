@@ -164,6 +164,9 @@ class Attempt:
         return Blueprint(spec, files, run.identity.ties_as_configured, has_dropout)
 
     def _build(self, run: OpenRun, needs: Needs) -> Strategy:
+        if self.group.device.type == "cpu":
+            # Until the engine is known: outlining the model would leave gaps in the heap that are never handed back.
+            host_memory.tune(lean=True)
         group, blueprint = self.group, self._blueprint(run, needs.has_dropout)
         if (
             group.leads
