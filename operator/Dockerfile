@@ -12,6 +12,7 @@ FROM ${BASE} AS build
 ARG PIP_NO_INDEX
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY client client
 COPY crds crds
 COPY operator operator
 COPY worker_image worker_image

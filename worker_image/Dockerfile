@@ -37,6 +37,7 @@ RUN [ "$ALLOW_CPU_TORCH" = 1 ] || /opt/venv/bin/python -W ignore -c 'import sys,
 torch.version.cuda or torch.version.hip or sys.exit(f"torch {torch.__version__} is a build for the CPU only, so this " \
 "image could use no GPU. Take it out of WHEELS or the index, or build with ALLOW_CPU_TORCH=1.")'
 COPY pyproject.toml README.md LICENSE ./
+COPY client client
 COPY crds crds
 COPY operator operator
 COPY worker_image worker_image

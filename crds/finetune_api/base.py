@@ -12,6 +12,9 @@ from pydantic.alias_generators import to_camel
 # A job's name has to leave room for a pod's suffix within a host name's 63 characters.
 MAX_NAME_LENGTH = 40
 NAME_PATTERN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
+FUNCTION_NAME_PATTERN = "^[A-Za-z0-9][-_.A-Za-z0-9]*$"
+ENTRYPOINT_PATTERN = r"^[^\s:/.]+(\.[^\s:/.]+)*:[^\s:/.]+(\.[^\s:/.]+)*$"
+REQUIREMENT_PATTERN = r"^[^-\s]"
 
 
 class Document(BaseModel):
@@ -80,3 +83,6 @@ Count = Annotated[int, Field(ge=0, le=2**31 - 1), WHOLE]
 Positive = Annotated[int, Field(ge=1, le=2**31 - 1), WHOLE]
 Name = Annotated[str, Field(min_length=1, max_length=253)]
 Location = Annotated[str, Field(min_length=1, max_length=4096)]
+FunctionName = Annotated[str, Field(max_length=63, pattern=FUNCTION_NAME_PATTERN)]
+PythonSource = Annotated[str, Field(min_length=1, max_length=2**16)]
+Entrypoint = Annotated[str, Field(max_length=253, pattern=ENTRYPOINT_PATTERN)]

@@ -4,6 +4,7 @@ import sys
 from decimal import Decimal
 from typing import Any
 
+from pydantic.alias_generators import to_camel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 from ruamel.yaml import YAML
@@ -99,7 +100,7 @@ def _job_schema() -> Schema:
     }
     properties["spec"]["required"].append("storage")
     schema["required"] = ["spec"]
-    schema["x-kubernetes-validations"] = [_fixed_once_trained(field) for field in WHAT]
+    schema["x-kubernetes-validations"] = [_fixed_once_trained(to_camel(field)) for field in WHAT]
 
     status = properties["status"]["properties"]
     status["conditions"] |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}

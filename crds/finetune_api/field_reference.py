@@ -115,7 +115,7 @@ def _row(path: str, field: Schema, is_required: bool) -> dict[str, str]:
 
 
 def _mid_run_edit(top_level_field: str) -> str:
-    if top_level_field in WHAT:
+    if top_level_field in map(to_camel, WHAT):
         return "no"
     return "yes" if top_level_field in map(to_camel, FOR_THE_OPERATOR) else "regroups"
 

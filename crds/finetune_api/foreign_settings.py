@@ -91,8 +91,7 @@ _OPTIMIZER = (
     ),
     Setting(("training.warmupSteps",), all_three="warmup_steps"),
     Setting(
-        ("training.warmupSteps",),
-        "It is a whole number, so multiply the ratio by the run's steps, which `finetune check` prints.",
+        ("training.warmupRatio",),
         older_trl="warmup_ratio",
         axolotl="warmup_ratio",
     ),

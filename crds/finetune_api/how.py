@@ -4,8 +4,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from finetune_api.base import WHOLE, Count, Location, Name, Positive, Rule, Section
+from finetune_api.base import (
+    WHOLE,
+    Count,
+    Entrypoint,
+    FunctionName,
+    Location,
+    Name,
+    Positive,
+    PythonSource,
+    Rule,
+    Section,
+)
 from finetune_api.gpus import Gpus, device_count, gpus_in, is_whole_gpu
+
+BUILT_IN_METRICS = ("exactMatch", "validJson", "jsonMatch", "toolCallMatch")
+MAX_METRICS = 16
 
 
 class Fsdp(Section):
@@ -178,12 +192,67 @@ class Checkpoint(Section):
     """How many of the newest checkpoints are kept."""
 
 
+class Metric(Section):
+    """One way to score the model's answers to the held-out rows."""
+
+    name: FunctionName
+    """The metric's name. The built-in ones, which need nothing else, are exactMatch, validJson, jsonMatch and
+    toolCallMatch."""
+    source: PythonSource | None = None
+    """Python source that defines `metric(prompt, completion, expected, **row)`, which returns a finite number."""
+    entrypoint: Entrypoint | None = None
+    """The metric's function as module:function, from `code.path` or the image. It takes the place of `source`."""
+
+    rules = (
+        Rule(
+            "set source or entrypoint, not both",
+            "!has(self.source) || !has(self.entrypoint)",
+            lambda self: self.source is None or self.entrypoint is None,
+        ),
+        Rule(
+            f"a metric needs source or entrypoint, unless it is one of {', '.join(BUILT_IN_METRICS)}",
+            f"has(self.source) || has(self.entrypoint) || self.name in {list(BUILT_IN_METRICS)}",
+            lambda self: not self.is_built_in or self.name in BUILT_IN_METRICS,
+        ),
+    )
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.source is None and self.entrypoint is None
+
+
+def is_error_rate(metric: str) -> bool:
+    """Whether a lower value of the metric with this name is the better one."""
+    return "".join(filter(str.isalnum, metric)).lower().endswith("errorrate")
+
+
 class Evaluation(Section):
     every_steps: Positive | None = None
-    """The model is evaluated after each step whose number is a multiple of this. The last step is always evaluated."""
+    """The model is evaluated after each step whose number is a multiple of this. It is always evaluated before the
+    first step and after the last."""
     keep_best: bool = True
-    """Whether each evaluated step is saved, and the checkpoint with the lowest evaluation loss is kept beside the
-    newest ones."""
+    """Whether each evaluated step is saved, and the best checkpoint is kept beside the newest ones."""
+    metrics: list[Metric] = Field([], max_length=MAX_METRICS)
+    """The metrics of generated answers. With any, each evaluation lets the model answer every held-out row greedily,
+    stores the answers in the run folder, and reports each metric's mean."""
+    max_new_tokens: Positive = 256
+    """The most tokens in an answer that is generated for `evaluation.metrics`."""
+    best: FunctionName | None = None
+    """The one of `evaluation.metrics` that picks the best checkpoint, by its highest value, or by its lowest if its
+    name ends in ErrorRate. If absent, the lowest evaluation loss does."""
+
+    rules = (
+        Rule(
+            "each metric needs a name of its own",
+            "self.metrics.all(one, self.metrics.exists_one(other, other.name == one.name))",
+            lambda self: len({metric.name for metric in self.metrics}) == len(self.metrics),
+        ),
+        Rule(
+            "best has to be the name of one of the metrics",
+            "!has(self.best) || self.metrics.exists(metric, metric.name == self.best)",
+            lambda self: self.best is None or any(metric.name == self.best for metric in self.metrics),
+        ),
+    )
 
 
 class TensorBoard(Section):
@@ -229,7 +298,7 @@ class FailurePolicy(Section):
     hang_timeout_seconds: Positive = 600
     """A rank that makes no progress for this many seconds has hung, which counts as a failure."""
     reward_timeout_seconds: Positive = 60
-    """The job fails if one call of a grpo reward function takes more seconds than this, or than
+    """The job fails if one call of a reward's or a metric's function takes more seconds than this, or than
     `failurePolicy.hangTimeoutSeconds`."""
     grace_period_seconds: Count = 120
     """The seconds that workers get to finish their step and save a checkpoint when they are asked to stop. An edit

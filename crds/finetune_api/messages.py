@@ -40,6 +40,8 @@ class Assignment(Document):
     run_id: str | None = None
     # This is the run folder of model.fromJob, as a path or a URI. If absent, that folder is beside this job's own.
     parent_folder: str | None = None
+    # This is the same for continueFrom.job.
+    continued_folder: str | None = None
     # If the job has saved a checkpoint, an empty run folder means lost data and not a fresh start.
     has_checkpoint: bool = False
     # `auto` has to step down this many times from its first choice, to leaner memory settings.

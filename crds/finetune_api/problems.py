@@ -6,7 +6,15 @@ from typing import get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from finetune_api.base import ENTRYPOINT_PATTERN, FUNCTION_NAME_PATTERN, NAME_PATTERN, REQUIREMENT_PATTERN
 from finetune_api.foreign_settings import EVERYDAY_WORDS, Setting, find_setting, spelling_key
+
+_PATTERNS = {
+    NAME_PATTERN: "a Kubernetes name has only a-z, 0-9, and - or . between them",
+    FUNCTION_NAME_PATTERN: "a name begins with a letter or a digit, and has only those, -, _ and .",
+    ENTRYPOINT_PATTERN: "an entrypoint is module:function, such as rewards.shop:judge",
+    REQUIREMENT_PATTERN: "a requirement names a package, such as jiwer==4.0, and is not one of pip's options",
+}
 
 
 def describe(error: ValidationError, root: type[BaseModel]) -> str:
@@ -33,7 +41,7 @@ def _problem(details: ErrorDetails, root: type[BaseModel]) -> str:
         case "missing":
             return "required field is missing"
         case "string_pattern_mismatch":
-            return f"a Kubernetes name has only a-z, 0-9, and - or . between them, unlike {details['input']!r:.80}"
+            return f"{_PATTERNS[details['ctx']['pattern']]}, unlike {details['input']!r:.80}"
         case "value_error":
             return details["msg"].removeprefix("Value error, ")
         case "model_type" | "dict_type":

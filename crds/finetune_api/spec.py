@@ -4,10 +4,10 @@ from typing import Literal
 
 from finetune_api.base import Count, Positive, Rule, Section
 from finetune_api.how import Checkpoint, Evaluation, Export, FailurePolicy, Strategy, Tracking, Workers
-from finetune_api.what import METHOD_FORMATS, Data, Dpo, Grpo, Lora, Model, Storage, Training
+from finetune_api.what import METHOD_FORMATS, Code, ContinueFrom, Data, Dpo, Grpo, Lora, Model, Storage, Training
 
 # These fields say what to train, and are fixed once the first step has finished.
-WHAT = ("model", "data", "method", "dpo", "grpo", "lora", "training", "storage")
+WHAT = ("model", "data", "method", "dpo", "grpo", "lora", "training", "storage", "continue_from", "code")
 # The workers are not told of these fields, so an edit of them does not make the job regroup.
 FOR_THE_OPERATOR = ("suspend", "ttl_seconds_after_finished", "active_deadline_seconds")
 
@@ -49,6 +49,11 @@ class Spec(Section):
     storage: Storage | None = None
     """The storage root, which holds the run folder and which relative paths start from. A cluster requires it, and
     `finetune run` does not."""
+    continue_from: ContinueFrom | None = None
+    """Another run, the parent, whose checkpoint this job copies and goes on from, with the optimizer's state and the
+    step's number. The model and the adapter have to be the parent's, and all else may differ."""
+    code: Code | None = None
+    """The job's own Python, for the `entrypoint` of rewards and metrics, and the packages that they need."""
 
     strategy: Strategy = Strategy()
     """The engine that distributes the training, and the settings that trade memory for speed."""
@@ -57,7 +62,7 @@ class Spec(Section):
     checkpoint: Checkpoint = Checkpoint()
     """When checkpoints are saved, and how many are kept."""
     evaluation: Evaluation = Evaluation()
-    """When the model is evaluated, if the job has held-out rows."""
+    """When and how the model is evaluated, if the job has held-out rows."""
     output: Export = Export()
     """Which models are written in addition to the final one in model/."""
     tracking: Tracking = Tracking()
@@ -117,6 +122,12 @@ class Spec(Section):
             "!has(self.evaluation.everySteps) || has(self.data.evalFraction) || "
             "(has(self.data.eval) && size(self.data.eval) > 0)",
             lambda self: not self.evaluation.every_steps or self.data.eval or self.data.eval_fraction,
+        ),
+        Rule(
+            "evaluation.metrics needs data.eval or data.evalFraction",
+            "size(self.evaluation.metrics) == 0 || has(self.data.evalFraction) || "
+            "(has(self.data.eval) && size(self.data.eval) > 0)",
+            lambda self: not self.evaluation.metrics or self.data.eval or self.data.eval_fraction,
         ),
     )
 

@@ -3,7 +3,10 @@
 from datetime import datetime
 from typing import Literal
 
+from pydantic import Field
+
 from finetune_api.base import Document
+from finetune_api.how import MAX_METRICS
 
 Phase = Literal["Pending", "Starting", "Running", "Recovering", "Suspended", "Succeeded", "Failed"]
 
@@ -57,18 +60,34 @@ class SavedCheckpoint(Document):
     """The checkpoint's folder, as the workers see it."""
 
 
+class Baseline(Document):
+    loss: float
+    """The method's loss on the held-out rows before the job's first step."""
+    accuracy: float | None = None
+    """The token accuracy for sft, or the share of correctly ranked pairs for dpo, before the job's first step."""
+    metrics: dict[str, float] = Field({}, max_length=MAX_METRICS)
+    """The mean of each of `evaluation.metrics` before the job's first step."""
+
+
 class Evaluated(Document):
     step: int
-    """The latest step that was evaluated."""
+    """The latest step that was evaluated. Until there is one, it is the step that the job started from."""
     loss: float
     """The method's loss on the held-out rows. For grpo it is the mean reward, negated."""
     accuracy: float | None = None
-    """The accuracy on the held-out rows. For sft it is the share of supervised tokens that were the model's likeliest,
-    and for dpo the share of pairs that the model ranks correctly."""
+    """For sft, the token accuracy: the share of supervised tokens that were the model's likeliest, given the right
+    tokens before them. It is not the share of right answers, which `metrics` has. For dpo, the share of pairs that the
+    model ranks correctly."""
+    metrics: dict[str, float] = Field({}, max_length=MAX_METRICS)
+    """The mean of each of `evaluation.metrics`, over the answers that the model generated for the held-out rows."""
+    baseline: Baseline | None = None
+    """The same figures before the job's first step."""
     best: SavedCheckpoint | None = None
-    """The checkpoint with the lowest evaluation loss, if `evaluation.keepBest` is true."""
+    """The best checkpoint by `evaluation.best` or else by the evaluation loss, if `evaluation.keepBest` is true."""
     best_loss: float | None = None
     """The evaluation loss of the best checkpoint."""
+    best_metrics: dict[str, float] = Field({}, max_length=MAX_METRICS)
+    """The mean of each of `evaluation.metrics` at the best checkpoint."""
 
 
 class Output(Document):
@@ -167,7 +186,7 @@ class Suspect(Document):
 
 class Parent(Document):
     name: str
-    """The name of the parent job, which is the one in `model.fromJob`."""
+    """The name of the parent job, which is the one in `model.fromJob` or `continueFrom.job`."""
     folder: str
     """The parent job's run folder, as this job's workers see it."""
     claim_name: str | None = None
@@ -187,6 +206,8 @@ class Lifecycle(Document):
     """The name of the Kueue pod group that the replicas form."""
     parent: Parent | None = None
     """The finished job that this one starts from. It is recorded here because that job may be deleted."""
+    continued: Parent | None = None
+    """The job that this one continues, which is recorded likewise."""
     active_since: datetime | None = None
     """The time that `activeDeadlineSeconds` counts from."""
     queued_since: datetime | None = None

@@ -5,7 +5,21 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from finetune_api.base import MAX_NAME_LENGTH, NAME_PATTERN, WHOLE, Count, Location, Name, Positive, Rule, Section
+from finetune_api.base import (
+    MAX_NAME_LENGTH,
+    NAME_PATTERN,
+    REQUIREMENT_PATTERN,
+    WHOLE,
+    Count,
+    Entrypoint,
+    FunctionName,
+    Location,
+    Name,
+    Positive,
+    PythonSource,
+    Rule,
+    Section,
+)
 
 COLUMNS = (
     *("messages", "conversations", "tools", "system"),
@@ -18,6 +32,35 @@ METHOD_FORMATS = {"dpo": "preference", "grpo": "prompt"}
 HUB_DATA = "hf://datasets/"
 ALL_LINEAR = "all-linear"
 _S3_URI = "^s3://[-.A-Za-z0-9_]+(/[^/]+)*/?$"
+
+JobName = Annotated[str, Field(max_length=MAX_NAME_LENGTH, pattern=NAME_PATTERN)]
+
+
+class ContinueFrom(Section):
+    job: JobName | None = None
+    """The name of the parent job, in this namespace. This job waits while that one is still training, unless it has
+    already saved `continueFrom.step`."""
+    path: Location | None = None
+    """The parent's run folder, given as an s3:// URI or relative to the storage root."""
+    step: Positive | None = None
+    """The step of the parent's checkpoint. If absent, the newest checkpoint is taken."""
+
+    rules = (
+        Rule(
+            "set exactly one of job and path",
+            "has(self.job) != has(self.path)",
+            lambda self: (self.job is None) != (self.path is None),
+        ),
+    )
+
+
+class Code(Section):
+    path: Location | None = None
+    """A folder of Python modules, given as an s3:// URI or relative to the storage root. It is copied into the run
+    folder, and the run keeps that copy."""
+    requirements: list[Annotated[str, Field(max_length=1024, pattern=REQUIREMENT_PATTERN)]] = Field([], max_length=256)
+    """Packages for pip to install, such as jiwer==4.0. Only the job's own functions see them, and the training
+    libraries do not."""
 
 
 class Adapter(Section):
@@ -65,7 +108,7 @@ class Model(Section):
     path: Location | None = None
     """A folder that holds a transformers model and its tokenizer, given as an s3:// URI or relative to the storage
     root."""
-    from_job: Annotated[str, Field(max_length=MAX_NAME_LENGTH, pattern=NAME_PATTERN)] | None = None
+    from_job: JobName | None = None
     """The name of another job in this namespace, which may use another claim. This job waits for that one, and then
     starts from its merged/ folder, or from its model/ folder if it had no LoRA. A parent with LoRA needs `output.merge:
     true`."""
@@ -189,13 +232,23 @@ class Dpo(Section):
 class Reward(Section):
     """One reward function for grpo."""
 
-    name: Annotated[str, Field(max_length=63, pattern="^[A-Za-z0-9][-_.A-Za-z0-9]*$")]
+    name: FunctionName
     """The reward's name in the metrics and in errors."""
     weight: float = 1.0
     """The reward's weight. A completion's total reward is the sum of all rewards, each times its weight."""
-    source: Annotated[str, Field(min_length=1, max_length=2**16)]
+    source: PythonSource | None = None
     """Python source that defines `reward(prompt, completion, **row)`, which returns a finite number. The function runs
     in the workers, and gets the row's other columns as keyword arguments."""
+    entrypoint: Entrypoint | None = None
+    """The reward function as module:function, from `code.path` or the image. It takes the place of `source`."""
+
+    rules = (
+        Rule(
+            "set exactly one of source and entrypoint",
+            "has(self.source) != has(self.entrypoint)",
+            lambda self: (self.source is None) != (self.entrypoint is None),
+        ),
+    )
 
 
 class Grpo(Section):
@@ -250,7 +303,8 @@ class Training(Section):
     epochs: float = Field(1, gt=0)
     """The number of epochs to train for. A fraction is allowed, and is rounded up to a whole step."""
     max_steps: Positive | None = None
-    """The number of optimizer steps to train for. If it is set, `training.epochs` is ignored."""
+    """The number of optimizer steps to train for, including the parent's in a job with `continueFrom`. If it is set,
+    `training.epochs` is ignored."""
     batch_size: Annotated[int, Field(ge=1, le=2**20), WHOLE] = 32
     """The global batch size: the number of rows in one optimizer step, over all ranks. For dpo a row is a pair, and for
     grpo a prompt. Gradient accumulation is automatic, so the batch is the same at any world size."""
@@ -262,6 +316,9 @@ class Training(Section):
     and `constant` stays at the peak."""
     warmup_steps: Count = 0
     """The number of warmup steps, over which the learning rate rises linearly from zero."""
+    warmup_ratio: float | None = Field(None, ge=0, le=1)
+    """The warmup as a share of the job's steps, such as 0.03, which is rounded up to a whole step. It takes the place
+    of `training.warmupSteps`."""
     weight_decay: float = Field(0.0, ge=0)
     """AdamW's weight decay. It applies only to tensors of two or more dimensions, so not to biases and norms."""
     adam: Adam = Adam()
@@ -271,6 +328,14 @@ class Training(Section):
     seed: Annotated[int, Field(ge=0, le=2**53), WHOLE] = 42
     """The random seed. It decides the order of the rows, LoRA's initial weights, dropout and the sampling of
     rollouts."""
+
+    rules = (
+        Rule(
+            "set warmupSteps or warmupRatio, not both",
+            "!has(self.warmupRatio) || self.warmupSteps == 0",
+            lambda self: self.warmup_ratio is None or not self.warmup_steps,
+        ),
+    )
 
 
 class Storage(Section):

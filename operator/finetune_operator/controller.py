@@ -52,6 +52,8 @@ class Controller:
     def __init__(self, kube: KubeClient, client: AgentClient, settings: OperatorSettings) -> None:
         self._client = client
         self._jobs: dict[JobKey, _TrackedJob] = {}
+        # The parents whose run folders a job has not yet recorded. Only jobs that have any are here.
+        self._awaited: dict[JobKey, set[str]] = {}
         self._cluster = ClusterContext(
             kube,
             ClaimChecker(kube),
@@ -73,13 +75,15 @@ class Controller:
         tracked = self._jobs.setdefault(key, _TrackedJob())
         self._enqueue(key, tracked, tracked.cache.update_job(body, deleted))
         # The watch event of the operator's own write is not new to the cache, but the job's dependents must see it.
-        if body.get("status", {}).get("phase") != "Running":
-            for other_key, other in self._jobs.items():
-                if other_key[0] == key[0] and other.cache.job and _parent_job_name(other.cache.job) == key[1]:
-                    other.wake.set()
-        parent = self._jobs.get((key[0], _parent_job_name(body) or ""))
-        if parent and parent.cache.job and "ttlSecondsAfterFinished" in parent.cache.job["spec"]:
-            parent.wake.set()
+        self._awaited.pop(key, None)
+        if not deleted and (names := _awaited_parents(body)):
+            self._awaited[key] = names
+        for dependent in self._waiting_for(*key) & self._jobs.keys():
+            self._jobs[dependent].wake.set()
+        for name in _parents(body).values():
+            parent = self._jobs.get((key[0], name))
+            if parent and parent.cache.job and "ttlSecondsAfterFinished" in parent.cache.job["spec"]:
+                parent.wake.set()
 
     def pod_changed(self, pod: Manifest, deleted: bool) -> None:
         key = pod["metadata"]["namespace"], pod["metadata"]["labels"][JOB_NAME_LABEL]
@@ -107,10 +111,12 @@ class Controller:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def _has_waiting_dependents(self, namespace: str, name: str) -> bool:
-        """Whether another job names this one in model.fromJob and has not yet recorded its run folder."""
-        jobs = (tracked.cache.job for key, tracked in self._jobs.items() if key[0] == namespace and tracked.cache.job)
-        dependents = (job.get("status", {}) for job in jobs if _parent_job_name(job) == name)
-        return any(each.get("phase") != "Failed" and "parent" not in each.get("lifecycle", {}) for each in dependents)
+        """Whether another job names this one as its parent, has not yet recorded its run folder, and has not failed."""
+        jobs = (self._jobs[key].cache.job for key in self._waiting_for(namespace, name) & self._jobs.keys())
+        return any(job and job.get("status", {}).get("phase") != "Failed" for job in jobs)
+
+    def _waiting_for(self, namespace: str, name: str) -> set[JobKey]:
+        return {key for key, names in self._awaited.items() if key[0] == namespace and name in names}
 
     def _enqueue(self, key: JobKey, tracked: _TrackedJob, changed: bool) -> None:
         """Wakes or starts the job's reconcile loop, or forgets a job of which nothing is left."""
@@ -147,8 +153,16 @@ class Controller:
             agents.set_targets({})
 
 
-def _parent_job_name(job: Manifest) -> str | None:
-    return job["spec"].get("model", {}).get("fromJob")
+def _parents(job: Manifest) -> dict[str, str]:
+    """Returns the names of a job's parents, each under the key of `status.lifecycle` that records it."""
+    spec = job["spec"]
+    names = {"parent": spec.get("model", {}).get("fromJob"), "continued": spec.get("continueFrom", {}).get("job")}
+    return {key: name for key, name in names.items() if name}
+
+
+def _awaited_parents(job: Manifest) -> set[str]:
+    recorded = job.get("status", {}).get("lifecycle", {})
+    return {name for key, name in _parents(job).items() if key not in recorded}
 
 
 async def reconcile_job(backend: ClusterBackend) -> datetime | None:

@@ -18,8 +18,8 @@ from finetune_api.foreign_settings import EVERYDAY_WORDS, SETTINGS, find_setting
 from finetune_api.migration_tables import with_tables
 from finetune_api.problems import describe
 from finetune_api.spec import Spec
-from finetune_operator.cli.job_file import JobFileError, load_job
-from finetune_operator.cli.main import app
+from finetune_client.cli.job_file import JobFileError, load_job
+from finetune_client.cli.main import app
 from tests.support.jobs import ROOT, manifest
 
 PAGE = (ROOT / "docs/how-to/migrate-from-trl-axolotl-llama-factory.md").read_text()

@@ -1,6 +1,6 @@
 import pytest
 
-from finetune_operator.cli.job_file import JobFileError, load_job
+from finetune_client.cli.job_file import JobFileError, load_job
 from tests.support.jobs import ROOT
 
 JOB = """\

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from finetune_operator.cli.main import app
-from finetune_operator.cli.plot_curves import Curves
-from finetune_operator.cli.plot_figure import draw
+from finetune_client.cli.main import app
+from finetune_client.cli.plot_curves import Curves
+from finetune_client.cli.plot_figure import draw
 from tests.support.cases import in_matrix
 from tests.support.tracked_rank import step, steps
 

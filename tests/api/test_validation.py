@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from finetune_operator.cli.job_file import JobFileError, load_job
+from finetune_client.cli.job_file import JobFileError, load_job
 from tests.support.jobs import manifest
 
 MEGATRON = {"type": "megatron", "parallelism": {"tensor": 2, "pipeline": 2}}

@@ -4,12 +4,12 @@ ruff's SLF001 holds most of that. These checks add what it misses: imports, assi
 """
 
 import ast
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-SOURCES = [path for folder in ("crds", "operator", "worker_image") for path in sorted((ROOT / folder).rglob("*.py"))]
+from tests.support.cluster.checkout import PACKAGE_FOLDERS, ROOT
+
+SOURCES = [path for folder in PACKAGE_FOLDERS for path in sorted((ROOT / folder).rglob("*.py"))]
 # Python's documentation lists these, in spite of the underscore or the assignment.
 DOCUMENTED = ("os._exit", "os.environ", "sys.modules")
 

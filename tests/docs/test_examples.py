@@ -7,8 +7,8 @@ import pytest
 import typer
 from ruamel.yaml import YAML
 
-from finetune_operator.cli.job_file import load_job
-from finetune_operator.cli.main import app
+from finetune_client.cli.job_file import load_job
+from finetune_client.cli.main import app
 from tests.docs.pages import DOCS, PAGES, code_blocks, name_of
 from tests.support.jobs import manifest
 

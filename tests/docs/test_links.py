@@ -7,7 +7,7 @@ import pytest
 from tests.docs.pages import DOCS, INDEX, PAGES, anchors, name_of, relative_links
 from tests.support.jobs import ROOT
 
-SOURCE_FOLDERS = ("benchmarks", "charts", "crds", "examples", "operator", "tests", "worker_image")
+SOURCE_FOLDERS = ("benchmarks", "charts", "client", "crds", "examples", "operator", "tests", "worker_image")
 
 
 def resolves(link, page):

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from finetune_api.how import Strategy
-from finetune_operator.cli.main import app
+from finetune_client.cli.main import app
 from finetune_worker.doctor.checks import CheckRunner
 from finetune_worker.doctor.curves import FP32_TOLERANCE, StepResult, compare
 from finetune_worker.doctor.hardware import Gpu, gpu_is_installed, peak_flops

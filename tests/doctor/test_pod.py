@@ -28,7 +28,7 @@ def test_the_pod_succeeds_on_a_node_and_logs_the_table(cluster):
     (container,) = pod["spec"]["containers"]
     # These nodes have no GPU, and in their stand-in image the installed scripts cannot find Python.
     container.update(image=cluster.worker_image, resources={}, args=["--time-limit", "1500"])
-    container["command"][:1] = "python", "-c", "from finetune_operator.cli.main import app; app()"
+    container["command"][:1] = "python", "-c", "from finetune_client.cli.main import app; app()"
     name = cluster.apply(pod, namespace)["metadata"]["name"]
 
     def ending():

@@ -21,7 +21,11 @@ from pydantic import BaseModel
 import finetune_api
 from finetune_api.crd import custom_resource_definition
 from finetune_api.messages import Assignment, Report
-from finetune_operator.cli.job_file import load_job
+
+try:
+    from finetune_client.cli.job_file import load_job
+except ModuleNotFoundError:  # The first release had its commands in the operator's package.
+    from finetune_operator.cli.job_file import load_job
 
 SEAM = "finetune_worker.seam"
 _SETTINGS = {"operator": "finetune_operator.settings", "node agent": "finetune_worker.agent.settings"}

@@ -21,7 +21,7 @@ from tests.releases.curves import assert_same_curve
 from tests.releases.edited_job import EDITED_STRATEGY, PACE, orders_in, run_with_an_edit
 from tests.releases.inventory import message_schemas
 from tests.releases.release import SABOTAGE_SOURCE, install_sabotage, job_in, python_path
-from tests.support.cluster.checkout import PACKAGE_FOLDERS, ROOT
+from tests.support.cluster.checkout import ROOT
 from tests.support.cluster.processes import run
 from tests.support.cluster_job import ClusterJob, counters
 from tests.support.trial import read_metrics
@@ -81,7 +81,7 @@ def source(release, tmp_path):
         give_up = pytest.fail if os.environ.get("REQUIRE_GIT_HISTORY") else pytest.skip
         give_up(f"the code of {release} is commit {commit:.7}, which this copy lacks. Run `git fetch --unshallow`.")
     archive = tmp_path / "source.tar"
-    run("git", "archive", f"--output={archive}", commit, *PACKAGE_FOLDERS, SABOTAGE_SOURCE, cwd=ROOT)
+    run("git", "archive", f"--output={archive}", commit, "crds", "worker_image", SABOTAGE_SOURCE, cwd=ROOT)
     (folder := tmp_path / "source").mkdir()
     run("tar", "--extract", f"--file={archive}", cwd=folder)
     install_sabotage(folder, folder / "hooks")

@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
-from finetune_operator.cli.main import app
+from finetune_client.cli.main import app
 from tests.support.jobs import manifest
 from tests.support.models import CHAT_TEMPLATE, byte_tokenizer
 from tests.support.reading import ROW, chat, numbered

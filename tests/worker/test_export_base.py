@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
-from finetune_operator.cli.main import app
+from finetune_client.cli.main import app
 from finetune_worker.common.errors import InvalidModel, RunMismatch
 from finetune_worker.run.identity import PinnedCommits
 from tests.support.exports import MovedWeights, contents, exported, model_spec_of

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from typer.testing import CliRunner
 
-from finetune_operator.cli.main import app
+from finetune_client.cli.main import app
 from tests.support.trial import TWO
 
 

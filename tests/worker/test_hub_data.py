@@ -153,7 +153,7 @@ def test_the_command_takes_the_endpoint_and_the_token_from_its_environment(hub, 
     hub.token = "hf_made_up"
     data = {"train": [{"path": PATH}], "eval": [{"path": PATH, "split": "held"}]}
     (tmp_path / "job.yaml").write_text(json.dumps(manifest(model={"path": str(tiny_model())}, data=data)))
-    command = [sys.executable, "-c", "from finetune_operator.cli.main import app; app()", "check", "job.yaml", "-ojson"]
+    command = [sys.executable, "-c", "from finetune_client.cli.main import app; app()", "check", "job.yaml", "-ojson"]
     environment = {"HF_ENDPOINT": hub.endpoint, "HF_TOKEN": hub.token, "HF_HUB_CACHE": str(tmp_path / "hub")}
     found = json.loads(subprocess.check_output(command, cwd=tmp_path, env=os.environ | environment))
     assert (found["rows"], found["evalRows"]) == (2, 1)

@@ -6,7 +6,7 @@ import re
 import pytest
 from typer.testing import CliRunner
 
-from finetune_operator.cli.main import app
+from finetune_client.cli.main import app
 from tests.support.jobs import manifest
 from tests.support.models import EXPERTS, save_adapter
 

@@ -8,7 +8,7 @@ from tokenizers import processors
 from typer.testing import CliRunner
 
 from finetune_api.what import Model
-from finetune_operator.cli.main import app
+from finetune_client.cli.main import app
 from finetune_worker.common.errors import InvalidModel
 from finetune_worker.models.template_source import resolve_template
 from finetune_worker.storage.paths import Inputs

@@ -442,14 +442,21 @@ spec:
                           description: The reward's weight. A completion's total reward is the sum of all rewards, each times its weight.
                           type: number
                         source:
-                          description: Python source that defines `reward(prompt, completion, **row)`, which returns a finite number. The function runs in the workers, and gets the row's other columns as keyword arguments.
                           maxLength: 65536
                           minLength: 1
                           type: string
+                          description: Python source that defines `reward(prompt, completion, **row)`, which returns a finite number. The function runs in the workers, and gets the row's other columns as keyword arguments.
+                        entrypoint:
+                          maxLength: 253
+                          pattern: ^[^\s:/.]+(\.[^\s:/.]+)*:[^\s:/.]+(\.[^\s:/.]+)*$
+                          type: string
+                          description: The reward function as module:function, from `code.path` or the image. It takes the place of `source`.
                       required:
                       - name
-                      - source
                       type: object
+                      x-kubernetes-validations:
+                      - message: set exactly one of source and entrypoint
+                        rule: has(self.source) != has(self.entrypoint)
                     maxItems: 32
                     minItems: 1
                     type: array
@@ -515,7 +522,7 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: The number of optimizer steps to train for. If it is set, `training.epochs` is ignored.
+                    description: The number of optimizer steps to train for, including the parent's in a job with `continueFrom`. If it is set, `training.epochs` is ignored.
                   batchSize:
                     default: 32
                     description: 'The global batch size: the number of rows in one optimizer step, over all ranks. For dpo a row is a pair, and for grpo a prompt. Gradient accumulation is automatic, so the batch is the same at any world size.'
@@ -540,6 +547,11 @@ spec:
                     maximum: 2147483647
                     minimum: 0
                     type: integer
+                  warmupRatio:
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                    description: The warmup as a share of the job's steps, such as 0.03, which is rounded up to a whole step. It takes the place of `training.warmupSteps`.
                   weightDecay:
                     default: 0.0
                     description: AdamW's weight decay. It applies only to tensors of two or more dimensions, so not to biases and norms.
@@ -585,6 +597,9 @@ spec:
                     minimum: 0
                     type: integer
                 type: object
+                x-kubernetes-validations:
+                - message: set warmupSteps or warmupRatio, not both
+                  rule: '!has(self.warmupRatio) || self.warmupSteps == 0'
                 default:
                   epochs: 1.0
                   batchSize: 32
@@ -617,6 +632,46 @@ spec:
                 - message: uri should be s3://bucket or s3://bucket/prefix
                   rule: "!has(self.uri) || self.uri.matches('^s3://[-.A-Za-z0-9_]+(/[^/]+)*/?$')"
                 description: The storage root, which holds the run folder and which relative paths start from. A cluster requires it, and `finetune run` does not.
+              continueFrom:
+                properties:
+                  job:
+                    maxLength: 40
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: The name of the parent job, in this namespace. This job waits while that one is still training, unless it has already saved `continueFrom.step`.
+                  path:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: The parent's run folder, given as an s3:// URI or relative to the storage root.
+                  step:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: The step of the parent's checkpoint. If absent, the newest checkpoint is taken.
+                type: object
+                x-kubernetes-validations:
+                - message: set exactly one of job and path
+                  rule: has(self.job) != has(self.path)
+                description: Another run, the parent, whose checkpoint this job copies and goes on from, with the optimizer's state and the step's number. The model and the adapter have to be the parent's, and all else may differ.
+              code:
+                properties:
+                  path:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: A folder of Python modules, given as an s3:// URI or relative to the storage root. It is copied into the run folder, and the run keeps that copy.
+                  requirements:
+                    default: []
+                    description: Packages for pip to install, such as jiwer==4.0. Only the job's own functions see them, and the training libraries do not.
+                    items:
+                      maxLength: 1024
+                      pattern: ^[^-\s]
+                      type: string
+                    maxItems: 256
+                    type: array
+                type: object
+                description: The job's own Python, for the `entrypoint` of rewards and metrics, and the packages that they need.
               strategy:
                 properties:
                   type:
@@ -870,15 +925,64 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: The model is evaluated after each step whose number is a multiple of this. The last step is always evaluated.
+                    description: The model is evaluated after each step whose number is a multiple of this. It is always evaluated before the first step and after the last.
                   keepBest:
                     default: true
-                    description: Whether each evaluated step is saved, and the checkpoint with the lowest evaluation loss is kept beside the newest ones.
+                    description: Whether each evaluated step is saved, and the best checkpoint is kept beside the newest ones.
                     type: boolean
+                  metrics:
+                    default: []
+                    description: The metrics of generated answers. With any, each evaluation lets the model answer every held-out row greedily, stores the answers in the run folder, and reports each metric's mean.
+                    items:
+                      description: One way to score the model's answers to the held-out rows.
+                      properties:
+                        name:
+                          description: The metric's name. The built-in ones, which need nothing else, are exactMatch, validJson, jsonMatch and toolCallMatch.
+                          maxLength: 63
+                          pattern: ^[A-Za-z0-9][-_.A-Za-z0-9]*$
+                          type: string
+                        source:
+                          maxLength: 65536
+                          minLength: 1
+                          type: string
+                          description: Python source that defines `metric(prompt, completion, expected, **row)`, which returns a finite number.
+                        entrypoint:
+                          maxLength: 253
+                          pattern: ^[^\s:/.]+(\.[^\s:/.]+)*:[^\s:/.]+(\.[^\s:/.]+)*$
+                          type: string
+                          description: The metric's function as module:function, from `code.path` or the image. It takes the place of `source`.
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set source or entrypoint, not both
+                        rule: '!has(self.source) || !has(self.entrypoint)'
+                      - message: a metric needs source or entrypoint, unless it is one of exactMatch, validJson, jsonMatch, toolCallMatch
+                        rule: has(self.source) || has(self.entrypoint) || self.name in ['exactMatch', 'validJson', 'jsonMatch', 'toolCallMatch']
+                    maxItems: 16
+                    type: array
+                  maxNewTokens:
+                    default: 256
+                    description: The most tokens in an answer that is generated for `evaluation.metrics`.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  best:
+                    maxLength: 63
+                    pattern: ^[A-Za-z0-9][-_.A-Za-z0-9]*$
+                    type: string
+                    description: The one of `evaluation.metrics` that picks the best checkpoint, by its highest value, or by its lowest if its name ends in ErrorRate. If absent, the lowest evaluation loss does.
                 type: object
+                x-kubernetes-validations:
+                - message: each metric needs a name of its own
+                  rule: self.metrics.all(one, self.metrics.exists_one(other, other.name == one.name))
+                - message: best has to be the name of one of the metrics
+                  rule: '!has(self.best) || self.metrics.exists(metric, metric.name == self.best)'
                 default:
                   keepBest: true
-                description: When the model is evaluated, if the job has held-out rows.
+                  metrics: []
+                  maxNewTokens: 256
+                description: When and how the model is evaluated, if the job has held-out rows.
               output:
                 properties:
                   merge:
@@ -952,7 +1056,7 @@ spec:
                     type: integer
                   rewardTimeoutSeconds:
                     default: 60
-                    description: The job fails if one call of a grpo reward function takes more seconds than this, or than `failurePolicy.hangTimeoutSeconds`.
+                    description: The job fails if one call of a reward's or a metric's function takes more seconds than this, or than `failurePolicy.hangTimeoutSeconds`.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -1005,7 +1109,9 @@ spec:
               rule: self.model.quantization == 'none' || self.strategy.type in ['auto', 'ddp', 'fsdp']
             - message: evaluation.everySteps needs data.eval or data.evalFraction
               rule: '!has(self.evaluation.everySteps) || has(self.data.evalFraction) || (has(self.data.eval) && size(self.data.eval) > 0)'
-            description: What to train and how to run it. What to train (model, data, method, dpo, grpo, lora, training and storage) is fixed once the first step has finished. The other fields can be edited at any time.
+            - message: evaluation.metrics needs data.eval or data.evalFraction
+              rule: size(self.evaluation.metrics) == 0 || has(self.data.evalFraction) || (has(self.data.eval) && size(self.data.eval) > 0)
+            description: What to train and how to run it. What to train (model, data, method, dpo, grpo, lora, training, storage, continueFrom and code) is fixed once the first step has finished. The other fields can be edited at any time.
           status:
             properties:
               phase:
@@ -1185,14 +1291,40 @@ spec:
               evaluation:
                 properties:
                   step:
-                    description: The latest step that was evaluated.
+                    description: The latest step that was evaluated. Until there is one, it is the step that the job started from.
                     type: integer
                   loss:
                     description: The method's loss on the held-out rows. For grpo it is the mean reward, negated.
                     type: number
                   accuracy:
                     type: number
-                    description: The accuracy on the held-out rows. For sft it is the share of supervised tokens that were the model's likeliest, and for dpo the share of pairs that the model ranks correctly.
+                    description: "For sft, the token accuracy: the share of supervised tokens that were the model's likeliest, given the right tokens before them. It is not the share of right answers, which `metrics` has. For dpo, the share of pairs that the model ranks correctly."
+                  metrics:
+                    default: {}
+                    description: The mean of each of `evaluation.metrics`, over the answers that the model generated for the held-out rows.
+                    maxProperties: 16
+                    type: object
+                    additionalProperties:
+                      type: number
+                  baseline:
+                    properties:
+                      loss:
+                        description: The method's loss on the held-out rows before the job's first step.
+                        type: number
+                      accuracy:
+                        type: number
+                        description: The token accuracy for sft, or the share of correctly ranked pairs for dpo, before the job's first step.
+                      metrics:
+                        default: {}
+                        description: The mean of each of `evaluation.metrics` before the job's first step.
+                        maxProperties: 16
+                        type: object
+                        additionalProperties:
+                          type: number
+                    required:
+                    - loss
+                    type: object
+                    description: The same figures before the job's first step.
                   best:
                     properties:
                       step:
@@ -1205,10 +1337,17 @@ spec:
                     - step
                     - uri
                     type: object
-                    description: The checkpoint with the lowest evaluation loss, if `evaluation.keepBest` is true.
+                    description: The best checkpoint by `evaluation.best` or else by the evaluation loss, if `evaluation.keepBest` is true.
                   bestLoss:
                     type: number
                     description: The evaluation loss of the best checkpoint.
+                  bestMetrics:
+                    default: {}
+                    description: The mean of each of `evaluation.metrics` at the best checkpoint.
+                    maxProperties: 16
+                    type: object
+                    additionalProperties:
+                      type: number
                 required:
                 - step
                 - loss
@@ -1270,7 +1409,7 @@ spec:
                   parent:
                     properties:
                       name:
-                        description: The name of the parent job, which is the one in `model.fromJob`.
+                        description: The name of the parent job, which is the one in `model.fromJob` or `continueFrom.job`.
                         type: string
                       folder:
                         description: The parent job's run folder, as this job's workers see it.
@@ -1286,6 +1425,25 @@ spec:
                     - folder
                     type: object
                     description: The finished job that this one starts from. It is recorded here because that job may be deleted.
+                  continued:
+                    properties:
+                      name:
+                        description: The name of the parent job, which is the one in `model.fromJob` or `continueFrom.job`.
+                        type: string
+                      folder:
+                        description: The parent job's run folder, as this job's workers see it.
+                        type: string
+                      claimName:
+                        type: string
+                        description: The parent job's PersistentVolumeClaim, if it differs from this job's.
+                      storage:
+                        type: string
+                        description: A digest of this job's `storage`, on which the parent's `folder` and `claimName` depend.
+                    required:
+                    - name
+                    - folder
+                    type: object
+                    description: The job that this one continues, which is recorded likewise.
                   activeSince:
                     format: date-time
                     type: string
@@ -1522,3 +1680,9 @@ spec:
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.storage) == has(oldSelf.spec.storage) && (!has(self.spec.storage) || self.spec.storage == oldSelf.spec.storage))'
           fieldPath: .spec.storage
           message: spec.storage is fixed because training has begun; to train something else, use a new job name
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.continueFrom) == has(oldSelf.spec.continueFrom) && (!has(self.spec.continueFrom) || self.spec.continueFrom == oldSelf.spec.continueFrom))'
+          fieldPath: .spec.continueFrom
+          message: spec.continueFrom is fixed because training has begun; to train something else, use a new job name
+        - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.code) == has(oldSelf.spec.code) && (!has(self.spec.code) || self.spec.code == oldSelf.spec.code))'
+          fieldPath: .spec.code
+          message: spec.code is fixed because training has begun; to train something else, use a new job name

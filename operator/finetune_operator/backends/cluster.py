@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from finetune_api import API_VERSION, KIND, PLURAL
 from finetune_api.job import FineTuneJob, Metadata
 from finetune_api.messages import AGENT_PORT
-from finetune_api.status import Cause, Status
+from finetune_api.status import Cause, Parent, Status
 from finetune_operator.backends.agents import AgentPoller
 from finetune_operator.backends.cache import CachedPod, JobCache
 from finetune_operator.backends.cluster_writes import ClusterWriter, WriteRefused
@@ -27,7 +27,7 @@ from finetune_operator.backends.pod_lists import PodLister
 from finetune_operator.backends.usage_counter import UsageCounter
 from finetune_operator.lifecycle.decision import Action, Event
 from finetune_operator.lifecycle.observed import ObservedState, Worker
-from finetune_operator.lifecycle.parent_job import is_current
+from finetune_operator.lifecycle.parent_job import continued_name, is_current
 from finetune_operator.manifests import Manifest
 from finetune_operator.manifests.event import job_event
 from finetune_operator.manifests.overlays import profile_problem
@@ -126,7 +126,8 @@ class ClusterBackend:
             await self._list_pods()
         is_starting = not lifecycle.group and not job.spec.suspend and not _stays_finished(job)
         self._claim_problem = await self._cluster.claims.check(job) if is_starting else None
-        parent = await self._find_parent_job(job) if is_starting else None
+        parent = await self._find_parent_job(job, job.spec.model.from_job, lifecycle.parent) if is_starting else None
+        continued = await self._find_parent_job(job, continued_name(job), lifecycle.continued) if is_starting else None
         platform = self._cluster.platform
         bad_profile = profile_problem(job, platform) if not _stays_finished(job) else None
 
@@ -150,6 +151,7 @@ class ClusterBackend:
             unmet_precondition=bad_profile or (None if missing_claim else self._claim_problem),
             can_look_up_jobs=True,
             parent_job=parent,
+            continued_job=continued,
             has_waiting_dependents=has_waiting_dependents,
             gang_timeout=self._cluster.gang_timeout,
         )
@@ -213,9 +215,8 @@ class ClusterBackend:
         self._cache.replace_pods(await self._cluster.pod_lister.live(self._namespace, self._name))
         self._has_listed, self._confirmed_unreachable = True, unreachable
 
-    async def _find_parent_job(self, job: FineTuneJob) -> FineTuneJob | None:
-        name, recorded = job.spec.model.from_job, job.status.lifecycle.parent
-        if name and not is_current(recorded, job):
+    async def _find_parent_job(self, job: FineTuneJob, name: str | None, recorded: Parent | None) -> FineTuneJob | None:
+        if name and not is_current(recorded, name, job):
             with suppress(ValidationError):
                 return FineTuneJob.model_validate(await self._kube.find(f"{self._jobs_path}/{name}"))
         return None

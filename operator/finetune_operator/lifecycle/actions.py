@@ -103,12 +103,13 @@ def _create_missing_workers(job: FineTuneJob, status: Status, observed: Observed
 
 
 def _assignment(job: FineTuneJob, status: Status, order: Any, **fields: Any) -> Assignment:
-    metadata, parent = job.metadata, status.lifecycle.parent
+    metadata, parent, continued = job.metadata, status.lifecycle.parent, status.lifecycle.continued
     return Assignment(
         order=order,
         job_name=metadata.name,
         job_uid=metadata.uid,
         namespace=metadata.namespace,
         parent_folder=parent.folder if parent else None,
+        continued_folder=continued.folder if continued else None,
         **fields,
     )

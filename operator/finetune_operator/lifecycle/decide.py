@@ -83,6 +83,7 @@ def _unmet_precondition(job: FineTuneJob, status: Status, observed: ObservedStat
         deadlines.deadline_exceeded(job, status, now)
         or validation.invalid_spec(job)
         or parent_job.resolve(job, status, observed)
+        or parent_job.resolve_continued(job, status, observed)
         or observed.unmet_precondition
     )
 

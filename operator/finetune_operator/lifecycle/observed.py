@@ -91,7 +91,9 @@ class ObservedState:
     can_look_up_jobs: bool = False
     # model.fromJob names this job. It is None if it does not exist or is already recorded in the status.
     parent_job: FineTuneJob | None = None
-    # Another job names this one in model.fromJob and has not yet recorded its run folder.
+    # This is the same for continueFrom.job.
+    continued_job: FineTuneJob | None = None
+    # Another job names this one as its parent and has not yet recorded its run folder.
     has_waiting_dependents: bool = False
     # A job may hold some nodes, but too few to train, for this long.
     gang_timeout: timedelta = timedelta(minutes=5)

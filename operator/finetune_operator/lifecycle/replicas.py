@@ -16,11 +16,11 @@ from finetune_operator.lifecycle.observed import ObservedState, Worker
 
 def pod_template_hash(job: FineTuneJob, status: Status) -> str:
     """Returns a digest of all that cannot change in an existing pod. The status stores it as `lifecycle.shape`."""
-    spec, parent = job.spec, status.lifecycle.parent
+    spec, parents = job.spec, (status.lifecycle.parent, status.lifecycle.continued)
     pod = spec.workers.digest({"profile", "image", "resources", "env", "env_from", "pod_template"})
     parts = [pod, spec.digest({"storage"}), str(spec.failure_policy.grace_period_seconds)]
     parts += [f"queue={job.queue}*{spec.workers.nodes}"] if job.queue else []
-    parts += [f"parent={parent.claim_name}"] if parent and parent.claim_name else []
+    parts += [f"parent={parent.claim_name}" for parent in parents if parent and parent.claim_name]
     return "-".join(parts)
 
 

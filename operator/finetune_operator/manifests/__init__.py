@@ -16,3 +16,5 @@ CONTAINER = WORKER_CONTAINER
 STORAGE_PATH = "/storage"
 # The claim of the job that model.fromJob names is mounted here, if it differs from the job's own claim.
 PARENT_PATH = "/parent"
+# The same holds for continueFrom.job.
+CONTINUED_PATH = "/continued"

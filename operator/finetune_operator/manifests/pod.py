@@ -9,7 +9,6 @@ from finetune_operator.manifests import (
     CONTAINER,
     EXCLUDED_NODES_ANNOTATION,
     JOB_UID_LABEL,
-    PARENT_PATH,
     STORAGE_PATH,
     Manifest,
     kueue,
@@ -99,12 +98,14 @@ def _with_excluded_nodes(pod: Manifest, nodes: tuple[str, ...]) -> Manifest:
 
 def _claims(job: FineTuneJob, platform: Platform) -> list[tuple[str, str, Manifest]]:
     """Returns the volume name, the mount path and the volume source of each claim that the pod mounts."""
-    storage, parent = job.spec.storage, job.status.lifecycle.parent
+    storage, lifecycle = job.spec.storage, job.status.lifecycle
     claims: list[tuple[str, str, Manifest]] = []
     if storage and storage.claim_name:
         claims.append(("storage", STORAGE_PATH, {"claimName": storage.claim_name}))
-    if parent and parent.claim_name:
-        claims.append(("parent", PARENT_PATH, {"claimName": parent.claim_name, "readOnly": True}))
+    parents = {
+        each.folder.rpartition("/")[0]: each.claim_name for each in (lifecycle.parent, lifecycle.continued) if each
+    }
+    claims += [(path[1:], path, {"claimName": claim, "readOnly": True}) for path, claim in parents.items() if claim]
     # A pod that mounts one claim as two volumes may never start.
     if platform.model_cache_claim not in (None, *(source["claimName"] for _, _, source in claims)):
         claims.append(("model-cache", _CACHE_PATH, {"claimName": platform.model_cache_claim}))

@@ -4,4 +4,4 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[3]
 CHART = ROOT / "charts" / "finetune-operator"
-PACKAGE_FOLDERS = ("crds", "operator", "worker_image")
+PACKAGE_FOLDERS = ("client", "crds", "operator", "worker_image")

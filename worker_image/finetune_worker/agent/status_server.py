@@ -10,6 +10,7 @@ from aiohttp import web
 from finetune_api.messages import MAX_MESSAGE_LENGTH, PROGRESS_FIELDS, Report, RunReport
 
 _MAX_WAIT_SECONDS = 60
+_TERMINATION_MESSAGE_BYTES = 4096
 
 
 class StatusServer:
@@ -40,6 +41,8 @@ class StatusServer:
             notice.message = self._redact(notice.message)[:MAX_MESSAGE_LENGTH]
         for outcome in filter(None, (report.outcome, report.run.waiting)):
             outcome.message = self._redact(outcome.message)
+        if brief and len(report.to_json().encode()) > _TERMINATION_MESSAGE_BYTES:
+            report.run.evaluation = None
         return report.to_json()
 
     async def until_read(self, seconds: float) -> None:

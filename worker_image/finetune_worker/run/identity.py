@@ -71,7 +71,7 @@ def defining_fields(spec: Spec) -> dict[str, Any]:
     """Returns the spec's fields that say what is trained, and so define the run. The others may change on a resume."""
     # The settings of the other methods have no effect on this run.
     ignored = set(METHODS) - {spec.method}
-    fields = {name: value for name, value in spec.to_dict().items() if name in WHAT and name not in ignored}
+    fields = spec.model_dump(mode="json", exclude_none=True, include=set(WHAT) - ignored)
     fields["training"]["learningRate"] = spec.learning_rate
     return fields
 

@@ -9,7 +9,7 @@ import typer
 
 from finetune_api.job import FineTuneJob
 from finetune_api.terminal import printable
-from finetune_operator.cli.job_file import JobFileError, load_job
+from finetune_client.cli.job_file import JobFileError, load_job
 
 FAILED, INVALID_ARGUMENTS = 1, 2
 

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from finetune_api.terminal import printable
-from finetune_operator.cli.arguments import FAILED, OutputOption, refuse, require_worker
+from finetune_client.cli.arguments import FAILED, OutputOption, refuse, require_worker
 from finetune_worker.doctor.results import ENGINES, TIME_LIMIT_SECONDS, CheckReport, DoctorOptions, DoctorReport
 from finetune_worker.doctor.supervisor import run_suite
 

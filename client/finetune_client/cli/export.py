@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from finetune_operator.cli.arguments import FAILED, RunFolder, refuse, require_worker, say
+from finetune_client.cli.arguments import FAILED, RunFolder, refuse, require_worker, say
 
 
 class Dtype(enum.StrEnum):

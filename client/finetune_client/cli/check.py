@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.text import Text
 
 from finetune_api.terminal import printable
-from finetune_operator.cli.arguments import FAILED, JobFile, OutputOption, Overrides, job_from, refuse, require_worker
+from finetune_client.cli.arguments import FAILED, JobFile, OutputOption, Overrides, job_from, refuse, require_worker
 
 if TYPE_CHECKING:
     from finetune_worker.commands.check import Preview

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from finetune_api import KIND
 from finetune_api.job import FineTuneJob
 from finetune_api.problems import describe, unknown_top_level_field
-from finetune_operator.cli import bounded_yaml
+from finetune_client.cli import bounded_yaml
 
 # An API server takes no larger request.
 MAX_FILE_BYTES = 3 * 2**20

@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from finetune_operator.cli.plot_curves import Curves, Values
+from finetune_client.cli.plot_curves import Curves, Values
 
 # More steps than this are drawn in groups, as their mean and their range, so that one step's spike still shows.
 _MAX_POINTS = 600

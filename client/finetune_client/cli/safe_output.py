@@ -7,7 +7,7 @@ from typing import Any
 import typer
 
 from finetune_api.terminal import printable
-from finetune_operator.cli.arguments import FAILED, say
+from finetune_client.cli.arguments import FAILED, say
 
 
 class _PrintableRecord(logging.LogRecord):

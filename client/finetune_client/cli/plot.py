@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from finetune_api.terminal import printable
-from finetune_operator.cli.arguments import FAILED, RunFolder, refuse, say
+from finetune_client.cli.arguments import FAILED, RunFolder, refuse, say
 
 _FORMATS = (".png", ".svg", ".pdf")
 
@@ -22,8 +22,8 @@ def plot(
         refuse(f"--to {to}: the name should end in .png, .svg or .pdf.")
     if not all(map(importlib.util.find_spec, ("boto3", "matplotlib", "pyarrow"))):
         refuse("Plotting needs the worker's libraries. Install finetune-operator with its extra: [worker].")
-    from finetune_operator.cli.plot_curves import Curves
-    from finetune_operator.cli.plot_figure import draw
+    from finetune_client.cli.plot_curves import Curves
+    from finetune_client.cli.plot_figure import draw
 
     source, lines = _read_metrics(run_folder)
     try:

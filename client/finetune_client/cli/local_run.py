@@ -10,9 +10,9 @@ from tempfile import TemporaryDirectory
 from finetune_api.how import Resources, Workers
 from finetune_api.job import FineTuneJob
 from finetune_api.status import Status
+from finetune_client.cli.display import Display
 from finetune_operator.backends.agents import AgentClient, AgentPoller
 from finetune_operator.backends.local import LocalBackend, LocalPaths
-from finetune_operator.cli.display import Display
 from finetune_operator.reconcile import reconcile, wait_for_requeue
 
 _PROGRESS_SECONDS = 0.2

@@ -9,11 +9,11 @@ from typing import Annotated
 import typer
 
 from finetune_api.job import FineTuneJob
-from finetune_operator.cli import check, doctor, export, plot
-from finetune_operator.cli.arguments import JobFile, OutputOption, Overrides, job_from, refuse, require_worker
-from finetune_operator.cli.display import Display
-from finetune_operator.cli.local_run import run_locally
-from finetune_operator.cli.safe_output import EscapingTyper
+from finetune_client.cli import check, doctor, export, plot
+from finetune_client.cli.arguments import JobFile, OutputOption, Overrides, job_from, refuse, require_worker
+from finetune_client.cli.display import Display
+from finetune_client.cli.local_run import run_locally
+from finetune_client.cli.safe_output import EscapingTyper
 
 app = EscapingTyper(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 

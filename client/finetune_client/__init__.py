@@ -1,0 +1,1 @@
+"""The Python client for FineTuneJobs, and the `finetune` command over it. It imports no training library."""
