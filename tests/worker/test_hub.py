@@ -34,6 +34,8 @@ class Hub(BaseHTTPRequestHandler):
         name, action, revision, file = re.fullmatch(r"/([^/]+/[^/]+)/?(\w*)/?([^/]*)/?(.*)", path).groups()
         if server.status or name not in server.repositories:
             return self.answer(server.status or 404)
+        if server.missing and re.search(server.missing, path):
+            return self.answer(404)
         commit = revision if revision in (OLD, NEW) else server.main
         # Each commit has other files, of which an index has to stay JSON.
         files = {
@@ -53,6 +55,8 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps(about).encode())
         if server.gated and (given := self.headers["Authorization"]) != f"Bearer {TOKEN}":
             return self.answer(403 if given else 401, headers={"X-Error-Code": "GatedRepo"})
+        if file not in files:
+            return self.answer(404)
         return self.answer(200, files[file], {"X-Repo-Commit": commit, "ETag": f'"{hashes[file]}"'})
 
     do_HEAD = do_GET
@@ -72,7 +76,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.status, server.gated, server.main = None, False, OLD
+        server.status, server.gated, server.main, server.missing = None, False, OLD, None
         server.repositories = {"org/model": MODEL, "org/adapter": ADAPTER}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
@@ -193,6 +197,24 @@ def test_an_adapter_keeps_its_commit(hub, tmp_path):
 def test_a_wrong_name_is_explained(hub, tmp_path, model, message):
     with pytest.raises(InvalidModel, match=message):
         fetch(tmp_path, **model)
+
+
+@pytest.mark.parametrize(
+    ("model", "missing", "message"),
+    [
+        ({}, "tokenizer.json", "model.name org/model .* 404 for its file tokenizer.json"),
+        ({}, "model.safetensors", "404 for its file model.safetensors"),
+        ({}, "/tree/", "404 for the request GET /api/models/org/model/tree/"),
+        ({}, "/revision/|^/org/model$", "404 for the request GET /api/models/org/model"),
+        ({"adapter": {"name": "org/adapter"}}, "adapter/tree", "adapter.name org/adapter .* request GET .*/tree/"),
+        ({"chatTemplateFrom": {"name": "org/model"}}, "/tree/", "chatTemplateFrom.name org/model .* the request"),
+    ],
+)
+def test_a_refused_request_is_named_if_the_model_is_there(hub, tmp_path, model, missing, message):
+    hub.missing = missing
+    with pytest.raises(InvalidModel, match=message) as refusal:
+        fetch(tmp_path, **model)
+    assert "not on the Hub" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(("token", "cause"), [("", "HF_TOKEN is not set"), ("hf_other", "has no access")])

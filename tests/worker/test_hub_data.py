@@ -113,6 +113,16 @@ def test_a_card_that_cannot_be_read_is_not_waited_for(hub, read, configs):
         read()
 
 
+@pytest.mark.parametrize(
+    ("kind", "named"),
+    [("revision", f"the request GET /api/datasets/{REPO}/revision/main"), ("resolve", "its file README.md")],
+)
+def test_a_refused_request_is_named_if_the_data_set_is_there(hub, read, kind, named):
+    hub.fault = lambda asked: 404 if asked == kind else None
+    with pytest.raises(InvalidData, match=f"the Hub answers HTTP 404 for {named}"):
+        read()
+
+
 def test_a_gated_data_set_needs_the_token(hub, read, monkeypatch):
     hub.token = "hf_made_up"
     with pytest.raises(InvalidData, match=r"HTTP 401.*set HF_TOKEN"):

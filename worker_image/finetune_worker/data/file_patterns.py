@@ -10,6 +10,12 @@ from finetune_worker.data.files import plain_text, workbook
 
 _WILDCARD = re.compile(r"[*?[]")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|dataset_infos?|dataset_dict)\b", re.IGNORECASE)
+# The Hub assigns files to splits by these words when the dataset card does not list them.
+_SPLIT_WORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|dev|val",
+    "test": "test|testing|eval|evaluation",
+}
 
 
 def split_glob(path: str) -> tuple[str, str]:
@@ -39,3 +45,20 @@ def data_among(names: list[str]) -> list[str]:
         if chosen := [name for name in known if files.type_of(name) not in left_out]:
             return chosen
     return known
+
+
+def splits_by_name(names: list[str]) -> dict[str, list[str]]:
+    """Sorts files into splits by their names, as the Hub does."""
+    splits: dict[str, list[str]] = {}
+    for name in names:
+        if shard := re.fullmatch(r"data/(\w+)-\d{5}-of-\d{5}.*", name):
+            splits.setdefault(shard[1], []).append(name)
+    if splits:
+        return splits
+    # A split's word in a folder's name takes precedence over one in a file's name.
+    for ending in (r"([-._ 0-9][^/]*)?/", r"[-._ 0-9][^/]*$"):
+        for split, words in _SPLIT_WORDS.items():
+            splits[split] = [name for name in names if re.search(rf"(^|[-._ 0-9/])({words}){ending}", name)]
+        if any(splits.values()):
+            return splits
+    return {"train": names}

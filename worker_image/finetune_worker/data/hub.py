@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from huggingface_hub import HfApi
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
 from huggingface_hub.repocard import metadata_load
 
 from finetune_api.what import HUB_DATA, Source
@@ -19,18 +19,13 @@ from finetune_worker.common import heartbeat
 from finetune_worker.common.errors import HubUnavailable, InvalidData, JobError, StorageUnavailable, first_line
 from finetune_worker.data import file_patterns
 from finetune_worker.data.files import SUFFIXES, DataFile
+from finetune_worker.data.hub_refusals import REFUSALS, describe_refusal, has_any_file
 
 TIMEOUT_SECONDS = 30
 # `dataset_info` may cut a longer list of files short. `list_repo_files` takes no time-out, so it is only the fallback.
 FULLY_LISTED_FILES = 1000
 _CARD = "README.md"
 _ADDRESS = re.compile(r"(?P<repo>[^/@]*(/[^/@]+)?)(@(?P<revision>refs/(convert|pr)/\w+|[^/]+))?/?(?P<inside>.*)")
-# The Hub assigns files to splits by these words when the dataset card does not list them.
-_SPLIT_WORDS = {
-    "train": "train|training",
-    "validation": "validation|valid|dev|val",
-    "test": "test|testing|eval|evaluation",
-}
 
 Splits = dict[str, list[str]]
 
@@ -44,7 +39,7 @@ def download(source: Source, field: str) -> tuple[list[DataFile], tuple[str, ...
     address = _ADDRESS.match(source.path.removeprefix(HUB_DATA))
     assert address, "every part of the pattern is optional"
     repo, revision = address["repo"], source.revision or unquote(address["revision"] or "main")
-    api = HfApi()
+    api, info = HfApi(), None
 
     def fetch(name: str) -> Path:
         return Path(str(api.hf_hub_download(repo, name, repo_type="dataset", revision=commit)))
@@ -67,7 +62,11 @@ def download(source: Source, field: str) -> tuple[list[DataFile], tuple[str, ...
     except _NotResolved as problem:
         raise InvalidData(f"{source.path}: {problem}. Correct {field}.") from None
     except Exception as error:  # The client's transport errors share no base class.
-        raise _as_job_error(error, f"{source.path} (revision {revision})", field) from None
+
+        def is_there() -> bool:
+            return info is not None or has_any_file(repo, "dataset", revision, filter(None, (address["inside"], _CARD)))
+
+        raise _as_job_error(error, f"{source.path} (revision {revision})", field, is_there) from None
 
 
 def _files_at_path(names: list[str], inside: str, source: Source) -> list[str]:
@@ -108,7 +107,7 @@ def _config(configs: dict[str, Any], subset: str | None) -> dict[str, Any]:
 def _splits_of(config: dict[str, Any], names: list[str]) -> Splits:
     folder = config.get("data_dir") or ""
     if not (listed := config.get("data_files")):
-        return _splits_by_file_name(_in_folder(names, folder))
+        return file_patterns.splits_by_name(_in_folder(names, folder))
     splits: Splits = {}
     for entry in _as_list(listed):
         split, patterns = (str(entry["split"]), entry["path"]) if isinstance(entry, dict) else ("train", entry)
@@ -116,22 +115,6 @@ def _splits_of(config: dict[str, Any], names: list[str]) -> Splits:
             matches = file_patterns.matching(names, str(PurePosixPath(folder, pattern)))
             splits.setdefault(split, []).extend(file_patterns.data_among(matches))
     return splits
-
-
-def _splits_by_file_name(names: list[str]) -> Splits:
-    splits: Splits = {}
-    for name in names:
-        if shard := re.fullmatch(r"data/(\w+)-\d{5}-of-\d{5}.*", name):
-            splits.setdefault(shard[1], []).append(name)
-    if splits:
-        return splits
-    # A split's word in a folder's name takes precedence over one in a file's name.
-    for ending in (r"([-._ 0-9][^/]*)?/", r"[-._ 0-9][^/]*$"):
-        for split, words in _SPLIT_WORDS.items():
-            splits[split] = [name for name in names if re.search(rf"(^|[-._ 0-9/])({words}){ending}", name)]
-        if any(splits.values()):
-            return splits
-    return {"train": names}
 
 
 def _in_folder(names: list[str], folder: str) -> list[str]:
@@ -142,11 +125,14 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _as_job_error(error: BaseException, name: str, field: str) -> JobError:
+def _as_job_error(error: BaseException, name: str, field: str, is_there: Callable[[], bool]) -> JobError:
     cause: BaseException | None = error
     while cause:
         status = cause.response.status_code if isinstance(cause, HfHubHTTPError) else None
-        if status in (400, 401, 403, 404, 410, 451) or isinstance(cause, HFValidationError):
+        is_gated = isinstance(cause, GatedRepoError)
+        if isinstance(cause, HfHubHTTPError) and status in REFUSALS and not is_gated and is_there():
+            return InvalidData(f"{name}: {describe_refusal(cause, f'give {field} a folder')}")
+        if status in REFUSALS or isinstance(cause, HFValidationError):
             return InvalidData(
                 f"{name} is not on the Hub, or is private or gated{f' (HTTP {status})' if status else ''}. "
                 f"Correct {field}, or set HF_TOKEN."

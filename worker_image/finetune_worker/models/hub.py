@@ -9,6 +9,8 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationE
 
 from finetune_worker.common import heartbeat
 from finetune_worker.common.errors import HubUnavailable, InvalidModel, JobError, StorageUnavailable, first_line
+from finetune_worker.data.hub_refusals import REFUSALS, describe_refusal, has_any_file, refused_file
+from finetune_worker.models.small_files import ADAPTER_CONFIG, CONFIG, TOKENIZER_CONFIG
 
 
 def download(section: str, name: str, revision: str, patterns: Sequence[str], ignored: Sequence[str] = ()) -> Path:
@@ -33,6 +35,13 @@ def download(section: str, name: str, revision: str, patterns: Sequence[str], ig
         raise _download_error(section, name, revision, error) from None
 
 
+def _is_there(name: str, revision: str, refusal: HfHubHTTPError) -> bool:
+    # A file is asked for only after the repository has listed it.
+    return bool(refused_file(refusal)) or has_any_file(
+        name, "model", revision, (CONFIG, ADAPTER_CONFIG, TOKENIZER_CONFIG)
+    )
+
+
 def _download_error(section: str, name: str, revision: str, error: BaseException) -> JobError:
     cause: BaseException | None = error
     while cause:
@@ -43,7 +52,10 @@ def _download_error(section: str, name: str, revision: str, error: BaseException
                 "account's token as HF_TOKEN (workers.env or workers.envFrom)."
             )
         status = cause.response.status_code if isinstance(cause, HfHubHTTPError) else None
-        if status in (400, 401, 403, 404, 410, 451) or isinstance(cause, HFValidationError):
+        if isinstance(cause, HfHubHTTPError) and status in REFUSALS and _is_there(name, revision, cause):
+            refusal = describe_refusal(cause, f"use {section}.path for a folder")
+            return InvalidModel(f"{section}.name {name} (revision {revision}): {refusal}")
+        if status in REFUSALS or isinstance(cause, HFValidationError):
             return InvalidModel(
                 f"{section}.name {name} (revision {revision}) is not on the Hub, or is private or gated"
                 f"{f' (HTTP {status})' if status else ''}. "
