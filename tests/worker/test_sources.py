@@ -18,7 +18,7 @@ from finetune_worker.run import identity
 from finetune_worker.storage.folder_store import FolderStore
 from finetune_worker.trainer.opening import open_run
 from tests.support.models import CHAT_TEMPLATE
-from tests.support.reading import Reading, answers, numbered
+from tests.support.reading import Reading, answers, chat, numbered
 
 QUARTER = ["10", "11", "13", "14", "19", "25", "29", "36", "45", "47"]
 TREE = {
@@ -124,10 +124,21 @@ def test_evaluation_sources_are_kept_apart_and_a_leak_is_pointed_out(read):
     assert answers(read(numbered(1, 2), eval=[{"path": "eval.jsonl"}], invalidRows="skip")) == ["1", "2"]
     assert answers(read.held_out) == ["2", "3"]
     assert read.counts.to_dict() == {"rows": 2, "skipped": 1, "truncated": 0, "evalRows": 2}
-    assert read.warnings[0].startswith("Rows of data.eval are trained on too (1)")
+    assert read.warnings[0].startswith("Rows of data.eval are trained on too (1), of 2 ")
+    assert "The first is eval.jsonl, line 1, which equals rows.jsonl, line 2." in read.warnings[0]
     read.put("eval.jsonl", "{}")
     with pytest.raises(InvalidData, match=r"All rows of data\.eval were skipped\. The first: eval\.jsonl, line 1"):
         read("{}\n" + numbered(1), eval=[{"path": "eval.jsonl"}], invalidRows="skip")
+
+
+def test_a_leak_is_found_by_content_across_files_and_formats(read):
+    read.put("a.jsonl", numbered(1, 2))
+    read.put("b.csv", 'completion,prompt,id\n"3\n3",n?,7\n4,n?,8\n5,n?,9\n')
+    read.put("eval.jsonl", "\n".join(chat("n?", answer) for answer in "954"))
+    read.prepare("a.jsonl", "b.csv", eval=[{"path": "eval.jsonl"}])
+    (warning,) = read.warnings
+    assert "too (2), of 3 " in warning
+    assert "eval.jsonl, line 2, which equals b.csv, line 5." in warning
 
 
 def test_data_without_its_list_of_rows_counts_as_missing(read):

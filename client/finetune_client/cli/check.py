@@ -16,6 +16,7 @@ from rich.text import Text
 
 from finetune_api.terminal import printable
 from finetune_client.cli.arguments import FAILED, JobFile, OutputOption, Overrides, job_from, refuse, require_worker
+from finetune_client.preflight import first_problem
 
 if TYPE_CHECKING:
     from finetune_worker.commands.check import Preview
@@ -51,6 +52,8 @@ def check(
 ) -> None:
     """Read a job's data without loading weights, and show what would be trained and the memory that it would take."""
     job = job_from(file, overrides)
+    if problem := first_problem(job, file.absolute().parent):
+        refuse(f"{problem.reason}: {problem.message}", FAILED)
     require_worker("Checking a job")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from finetune_worker.commands.check import preview

@@ -1,1 +1,1 @@
-"""The worker's side of the commands that need its libraries: `finetune check` and `finetune export`."""
+"""The worker's side of the commands that read data, models or run folders, such as `finetune check`."""

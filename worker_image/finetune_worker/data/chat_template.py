@@ -9,10 +9,8 @@ from functools import lru_cache
 from typing import Any
 
 import jinja2
-from transformers import PreTrainedTokenizerBase
 
 from finetune_worker.common.errors import InvalidModel, first_line
-from finetune_worker.compat.transformers_private import compile_chat_template
 from finetune_worker.data.rows import BadRow, Chat, Message
 from finetune_worker.data.tool_calls import CallForm, function_of, with_arguments_as_text, with_calls_as, wrapped
 
@@ -64,6 +62,9 @@ class ChatTemplate:
     """Renders the same text as `apply_chat_template`, which spends most of its time copying the chat twice."""
 
     def __init__(self, tokenizer: Any, arguments: dict[str, Any], origin: TemplateOrigin) -> None:
+        # transformers imports torch, which reading a file's rows has to do without.
+        from transformers import PreTrainedTokenizerBase
+
         if reserved := [name for name in _RESERVED_ARGUMENTS if name in arguments]:
             raise InvalidModel(f"model.chatTemplateArgs cannot set {reserved[0]}, which the worker sets. Remove it.")
         self._tokenizer, self._arguments, self.origin = tokenizer, arguments, origin
@@ -128,6 +129,8 @@ class ChatTemplate:
         return re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", text) is not None
 
     def _compile(self, source: str) -> tuple[jinja2.Template, dict[str, Any]]:
+        from finetune_worker.compat.transformers_private import compile_chat_template
+
         template = compile_chat_template(source)
         variables = {**template.globals, "strftime_now": TEMPLATE_DATE.strftime, "documents": None}
         self._compiled[source] = template, {**variables, **self._tokenizer.special_tokens_map, **self._arguments}

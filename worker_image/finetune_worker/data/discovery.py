@@ -10,7 +10,7 @@ from finetune_api.terminal import printable
 from finetune_api.what import HUB_DATA, Data, Source
 from finetune_worker.common import heartbeat
 from finetune_worker.common.errors import DataChanged, InvalidData, StorageUnavailable
-from finetune_worker.data import file_patterns, hub
+from finetune_worker.data import file_patterns
 from finetune_worker.data.files import SUFFIXES, DataFile
 from finetune_worker.data.rows import Split
 from finetune_worker.storage.paths import Inputs
@@ -60,11 +60,12 @@ def sources_of(data: Data) -> dict[str, Source]:
 
 
 def find_sources(data: Data, inputs: Inputs) -> list[FoundSource]:
-    found = []
-    for field, source in sources_of(data).items():
-        with explaining_os_errors(source.path, field):
-            found.append(_find(field, source, inputs))
-    return found
+    return [find_source(field, source, inputs) for field, source in sources_of(data).items()]
+
+
+def find_source(field: str, source: Source, inputs: Inputs) -> FoundSource:
+    with explaining_os_errors(source.path, field):
+        return _find(field, source, inputs)
 
 
 @contextmanager
@@ -88,6 +89,8 @@ def _find(field: str, source: Source, inputs: Inputs) -> FoundSource:
 
     path = source.path
     if path.startswith(HUB_DATA):
+        from finetune_worker.data import hub  # Only the worker's extra has the Hub's client.
+
         return FoundSource(field, source, *hub.download(source, field))
     # The path is tried as a file's name before it is tried as a glob, because a name may contain brackets.
     with suppress(FileNotFoundError):

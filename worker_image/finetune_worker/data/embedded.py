@@ -70,7 +70,7 @@ def turns_or_text(value: Any) -> Any:
     found = structure_or_text(value)
     if isinstance(found, list):
         found = list(map(structure_or_text, found))
-    return found if all(map(_is_turn, found if isinstance(found, list) else [found])) else value
+    return found if all(map(is_turn, found if isinstance(found, list) else [found])) else value
 
 
 def resembles_turns(text: str) -> bool:
@@ -93,7 +93,7 @@ def require_shallow(value: object, what: str) -> None:
     raise BadRow(f"{what} are nested more than {MAX_DEPTH} deep")
 
 
-def _is_turn(item: object) -> bool:
+def is_turn(item: object) -> bool:
     if not isinstance(item, dict):
         return False
     fields = {key.strip().lower(): value for key, value in item.items()}

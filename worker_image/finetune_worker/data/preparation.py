@@ -7,13 +7,13 @@ import numpy as np
 
 from finetune_api.status import DataCounts
 from finetune_api.what import Data
-from finetune_worker.common.errors import InvalidData
 from finetune_worker.data import column_templates, dataset, mixture
 from finetune_worker.data.dataset import DataSummary, RowWriter
 from finetune_worker.data.discovery import FoundSource
+from finetune_worker.data.leakage import RowOrigins, leak_warnings
 from finetune_worker.data.mixture import Indices, SourceRows
 from finetune_worker.data.rows import Split
-from finetune_worker.data.sources import SourceReader
+from finetune_worker.data.sources import SourceReader, all_skipped
 from finetune_worker.data.tokenization import ExampleTokenizer
 from finetune_worker.storage.store import Store
 
@@ -35,15 +35,18 @@ def write_dataset(
     for found in sources:
         column_templates.of(found.source, found.field)
     source_rows: dict[Split, list[SourceRows]] = {"train": [], "eval": []}
+    origins, place = RowOrigins(), reader.warnings
     with dataset.writing_rows(store, key) as rows:
         for found in sources:
             start = len(rows)
             for row in reader.rows(found):
                 rows.add(row)
+                origins.add(place.file, place.line, place.item)
             source_rows[found.split].append(SourceRows(range(start, len(rows)), found.source.repeat))
         indices = _split_indices(source_rows, rows, data, reader)
         before_commit()
     train, held_out = indices["train"], indices["eval"]
+    leaks = leak_warnings(train, held_out, np.asarray(rows.hashes), origins)
     uses_each_row_once = not len(held_out) and np.array_equal(train, np.arange(len(rows)))
     counts = DataCounts(
         rows=len(train), skipped=reader.skipped, truncated=reader.truncated, eval_rows=len(held_out) or None
@@ -57,7 +60,7 @@ def write_dataset(
         list_sizes={} if uses_each_row_once else dataset.write_indices(store, key, indices),
         tokens=int(np.asarray(rows.tokens)[train].sum()),
         supervised_tokens=int(np.asarray(rows.supervised)[train].sum()),
-        warnings=_collect_warnings(sources, example_tokenizer, reader, rows, indices),
+        warnings=_collect_warnings(sources, example_tokenizer, reader, leaks),
     )
     dataset.write_summary(store, key, summary)
     log.info("Tokenised %d rows (%d skipped, %d truncated).", counts.rows, counts.skipped, counts.truncated)
@@ -70,7 +73,7 @@ def _split_indices(
     indices = {split: mixture.select(of_split) for split, of_split in source_rows.items()}
     for split, listed in indices.items():
         if source_rows[split] and not len(listed):
-            raise InvalidData(f"All rows of data.{split} were skipped. The first: {reader.first_skips[split]}")
+            raise all_skipped(split, reader.first_skips[split])
     if data.eval_fraction:
         held_out = mixture.hold_out(indices["train"], np.asarray(rows.hashes), data.eval_fraction)
         return {"train": mixture.select(source_rows["train"], without=held_out), "eval": held_out}
@@ -81,8 +84,7 @@ def _collect_warnings(
     sources: list[FoundSource],
     example_tokenizer: ExampleTokenizer,
     reader: SourceReader,
-    rows: RowWriter,
-    indices: dict[Split, Indices],
+    leaks: list[str],
 ) -> list[str]:
     warnings = [
         f"The chat template does not read model.chatTemplateArgs.{name}, so that changes nothing."
@@ -93,8 +95,6 @@ def _collect_warnings(
         for found in sources
         if (names := found.left_out)
     ]
-    hashes = np.asarray(rows.hashes)
-    if len(indices["eval"]) and (leaked := np.isin(hashes[indices["eval"]], hashes[indices["train"]]).sum()):
-        warnings.append(f"Rows of data.eval are trained on too ({leaked:,}), so its loss will look better than it is.")
+    warnings += leaks
     # Only the warnings about control tokens can be many, so they come last and are the first to be cut off.
     return sorted([*warnings, *reader.warnings.messages()], key=lambda text: "control token" in text)[:_MAX_WARNINGS]

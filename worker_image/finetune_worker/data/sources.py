@@ -36,6 +36,27 @@ PROGRESS_SECONDS = 5
 _LOGGED_SKIPS = 20
 
 
+def no_rows(found: FoundSource) -> InvalidData:
+    which = "the file has" if len(found.files) == 1 else "its files have"
+    return InvalidData(f"{found.source.path}: {which} no rows. Correct {found.field}.")
+
+
+def all_skipped(split: str, first_reason: str) -> InvalidData:
+    return InvalidData(f"All rows of data.{split} were skipped. The first: {first_reason}")
+
+
+def refusal(where: str, problem: BadRow) -> InvalidData:
+    return InvalidData(f"{_located(where, problem)} {problem.advice}, or set data.invalidRows: skip.")
+
+
+def reason_to_skip(where: str, problem: BadRow) -> str:
+    return _located(where, problem) + ("" if problem.advice == FIX_THE_ROW else f" {problem.advice}.")
+
+
+def _located(where: str, problem: BadRow) -> str:
+    return f"{where}: {problem}.{f' {SEE_LOG}' if problem.private else ''}"
+
+
 class SourceReader:
     def __init__(self, data: Data, example_tokenizer: ExampleTokenizer, max_length: int | None, method: str) -> None:
         self._method = method
@@ -60,8 +81,7 @@ class SourceReader:
                         yield from self._rows(record.columns, examples)
                         self._count_row()
         if self._read == before:
-            which = "the file has" if len(found.files) == 1 else "its files have"
-            raise InvalidData(f"{found.source.path}: {which} no rows. Correct {found.field}.")
+            raise no_rows(found)
         examples.finish()
 
     def _count_row(self) -> None:
@@ -78,10 +98,9 @@ class SourceReader:
             where = self.warnings.where
             if problem.private and self.skipped < _LOGGED_SKIPS:
                 log.warning("%s: %s: %s", where, problem, problem.private)
-            message = f"{where}: {problem}.{f' {SEE_LOG}' if problem.private else ''}"
             if self._data.invalid_rows == "fail":
-                raise InvalidData(f"{message} {problem.advice}, or set data.invalidRows: skip.") from None
-            return self._skip(message if problem.advice == FIX_THE_ROW else f"{message} {problem.advice}.")
+                raise refusal(where, problem) from None
+            return self._skip(reason_to_skip(where, problem))
         limit = self._max_length
         # A prompt needs room for a token of its answer.
         if limit is None or max(map(len, row)) + isinstance(example, Prompt) <= limit:

@@ -146,7 +146,7 @@ class ExampleTokenizer:
         return ids if ids[:1] == self._encoder.bos_ids else self._encoder.bos_ids + ids
 
     def _chat(self, chat: Chat, warnings: DataWarnings) -> Row:
-        turns, turn_end_tokens = _supervised_turns(chat, self._last_turn_only, warnings), self._ends.tokens
+        turns, turn_end_tokens = supervised_turns(chat, self._last_turn_only, warnings), self._ends.tokens
         for number, message in enumerate(chat.messages, start=1):
             text = message["content"] if len(message) == 2 else "\0".join(strings_in(message))
             if self._special.search(text):
@@ -181,7 +181,7 @@ class ExampleTokenizer:
             warnings.add(f"the row spells the control token {token}, which is trained as that token and not as text")
 
 
-def _supervised_turns(chat: Chat, last_only: bool, warnings: DataWarnings) -> list[int]:
+def supervised_turns(chat: Chat, last_only: bool, warnings: DataWarnings) -> list[int]:
     """Returns the indices of the assistant turns that the loss mask covers."""
     if len(chat.messages) > MAX_MESSAGES:
         raise BadRow(f"the conversation has {len(chat.messages):,} messages, and the limit is {MAX_MESSAGES:,}")

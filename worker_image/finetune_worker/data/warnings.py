@@ -6,6 +6,10 @@ from collections import Counter
 COUNT = "\0"
 
 
+def place(file: str, line: int, item: int | None) -> str:
+    return f"{file}, line {line}{f' (row {item})' if item else ''}"
+
+
 class DataWarnings:
     """Counts each warning and remembers where it first arose.
 
@@ -22,7 +26,7 @@ class DataWarnings:
 
     @property
     def where(self) -> str:
-        return f"{self.file}, line {self.line}{f' (row {self.item})' if self.item else ''}"
+        return place(self.file, self.line, self.item)
 
     def add(self, warning: str, line: int | None = None, about: str | None = None) -> None:
         """Warnings that are `about` the same thing count as one, even if their words differ from row to row."""

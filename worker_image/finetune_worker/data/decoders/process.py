@@ -101,9 +101,11 @@ def serve() -> None:
         # Loading the function imports its library, which does not count towards the limit.
         memory, function, arguments = pickle.load(requests)
         limits = resource.getrlimit(resource.RLIMIT_AS)
-        in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        allowed = min(limit for limit in (in_use + memory, *limits) if limit != resource.RLIM_INFINITY)
-        resource.setrlimit(resource.RLIMIT_AS, (allowed, limits[1]))
+        # A laptop that only submits jobs may not run Linux, and then has no limit.
+        if sys.platform == "linux":
+            in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+            allowed = min(limit for limit in (in_use + memory, *limits) if limit != resource.RLIM_INFINITY)
+            resource.setrlimit(resource.RLIMIT_AS, (allowed, limits[1]))
         error = _send_items(function(*arguments))
         resource.setrlimit(resource.RLIMIT_AS, limits)
         _send("error" if error else "end", error)

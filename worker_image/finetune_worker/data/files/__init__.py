@@ -4,7 +4,7 @@ import codecs
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -34,7 +34,9 @@ def type_of(name: str) -> ModuleType | None:
     return _TYPES.get(PurePath(name.lower().removesuffix(".gz")).suffix)
 
 
-def read(file: DataFile, source: Source, warnings: DataWarnings, decoder: Decoder | None = None) -> Iterator[Record]:
+def read(
+    file: DataFile, source: Source, warnings: DataWarnings, decoder: Decoder | None = None
+) -> Generator[Record, None, None]:
     """Yields a file's records, and keeps `warnings.file` at the file, or the sheet, that they come from."""
     warnings.file = printable(file.name)
     _require_known(source.encoding, warnings.file)
@@ -47,7 +49,7 @@ def read(file: DataFile, source: Source, warnings: DataWarnings, decoder: Decode
             opened = OpenFile(path, _is_compressed(file.name, path), source.encoding, child)
             yield from _records(opened, type_of(file.name), source, warnings)
     except BadFile as problem:
-        raise InvalidData(f"{warnings.file}, line {problem.line}: {problem}") from None
+        raise InvalidData(f"{warnings.file}, line {problem.line}: {problem}") from problem
 
 
 def _records(file: OpenFile, by_suffix: ModuleType | None, source: Source, warnings: DataWarnings) -> Iterator[Record]:

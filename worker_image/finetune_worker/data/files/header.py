@@ -17,6 +17,14 @@ log = logging.getLogger(__name__)
 LINES_ABOVE_HEADER = 20
 
 
+class NoHeader(BadFile):
+    """No line names the source's columns. `names` are those of the line that is most likely meant as the header."""
+
+    def __init__(self, first: "Header", problem_and_advice: str) -> None:
+        super().__init__(first.line, problem_and_advice)
+        self.names = first.names
+
+
 @dataclass(frozen=True)
 class Header:
     line: int
@@ -72,9 +80,9 @@ def missing(first: Header, source: Source) -> BadFile:
     # The line may be a row of data, so it goes to the log and not to the job's status.
     log.warning("The table's first line is %.300r.", (first.separator or ", ").join(first.names[:300]))
     if lacking := formats.describe_missing_columns([name for name in first.names if name], source):
-        return BadFile(first.line, f"the table has {lacking}. Correct the source's `columns` or `templates`.")
-    return BadFile(
-        first.line,
+        return NoHeader(first, f"the table has {lacking}. Correct the source's `columns` or `templates`.")
+    return NoHeader(
+        first,
         f"no header names the columns of a format: {formats.describe_required_columns(source)}. "
         f"Add a header, remove a title above it, or map its names with `columns`. {SEE_LOG}",
     )

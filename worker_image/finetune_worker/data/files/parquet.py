@@ -1,18 +1,13 @@
 """Reads Parquet. A row's number, counted from 1, stands for its line in messages."""
 
-import json
-import math
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from finetune_api.what import Source
 from finetune_worker.data import column_use
 from finetune_worker.data.decoders.process import OverLimit, Undecodable
-from finetune_worker.data.embedded import TypedNumber
 from finetune_worker.data.files.opening import OpenFile
 from finetune_worker.data.files.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadFile, Record, over_memory
 from finetune_worker.data.rows import BadRow
@@ -27,6 +22,8 @@ _REPEATS = "Save each row once, and set the source's `repeat`."
 
 
 def read(file: OpenFile, source: Source, warnings: DataWarnings) -> Iterator[Record]:
+    import pyarrow as pa  # The other file types are read without the worker's extra.
+
     line = 0
     try:
         with file.unpacked() as path:
@@ -44,6 +41,7 @@ def read(file: OpenFile, source: Source, warnings: DataWarnings) -> Iterator[Rec
 def _rows(file: OpenFile, path: Path, source: Source) -> Iterator[dict[str, Any] | BadRow]:
     # The process that ranks are forked from should not load Arrow's Parquet reader.
     from finetune_worker.data.decoders import parquet_batches
+    from finetune_worker.data.files.parquet_cells import batch_rows
 
     size = file.path.stat().st_size
     if (count := sum(file.decode(parquet_batches.row_counts, path))) > MAX_ROWS + ROWS_PER_BYTE * size:
@@ -68,57 +66,10 @@ def _rows(file: OpenFile, path: Path, source: Source) -> Iterator[dict[str, Any]
                 if decoded > MAX_DECODED_BYTES + DECODED_PER_BYTE * size:
                     problem = f"the file unpacks to more than {DECODED_PER_BYTE:,} times its size"
                     raise BadFile(done + 1, f"{problem}. {_REPEATS}")
-                for row in _batch_rows(batch, wanted, probed, unread) if batch else [BadRow(TOO_LARGE)]:
+                for row in batch_rows(batch, wanted, probed, unread) if batch else [BadRow(TOO_LARGE)]:
                     done += 1
                     yield row
             return
         except OverLimit:
             if singly:
                 raise
-
-
-def _batch_rows(
-    serialized: bytes, wanted: list[str], probed: list[str], unread: dict[str, Any]
-) -> Iterator[dict[str, Any] | BadRow]:
-    batch = pa.ipc.open_stream(serialized).read_next_batch()
-    columns = {name: _values(batch[name]) for name in wanted}
-    kinds = {name: batch[name].type for name in wanted}
-    is_filled = {name: batch[name].to_pylist() for name in probed}
-    for index in range(batch.num_rows):
-        empty = {name: None for name in probed if not is_filled[name][index]}
-        try:
-            row = {name: _as_written(values[index], kinds[name]) for name, values in columns.items()}
-            yield BadRow(TOO_LARGE) if _size(row) > MAX_ROW_CHARACTERS else unread | row | empty
-        except (RecursionError, ValueError):
-            yield BadRow("a cell of the type JSON is not valid JSON, or is nested too deeply")
-
-
-def _values(column: Any) -> list[Any]:
-    kind, values = column.type, column.to_pylist()
-    if pa.types.is_floating(kind):
-        # Arrow writes the shortest text that gives the number, also for 32 bits. NaN is pandas' missing value.
-        texts = column.cast(pa.string()).to_pylist()
-        numbers = zip(texts, values, strict=True)
-        return [TypedNumber(text) if text and math.isfinite(value) else None for text, value in numbers]
-    if pa.types.is_decimal(kind) or pa.types.is_temporal(kind) or pa.types.is_binary(kind):
-        return column.cast(pa.string()).to_pylist()
-    return values
-
-
-def _as_written(value: Any, kind: Any) -> Any:
-    if value is None:
-        return None
-    if getattr(kind, "extension_name", None) == "arrow.json":
-        return json.loads(value)
-    if pa.types.is_struct(kind):
-        # A struct has the keys of all rows, with a null wherever this row had none.
-        return {key: _as_written(item, kind.field(key).type) for key, item in value.items() if item is not None}
-    if pa.types.is_map(kind):
-        return {key: _as_written(item, kind.item_type) for key, item in value}
-    return [_as_written(item, kind.value_type) for item in value] if isinstance(value, list) else value
-
-
-def _size(value: object) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(_size, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 1

@@ -31,7 +31,7 @@ SEPARATORS = ",\t;|"
 _BLANK = f"{SEPARATORS} \n"
 _NOT_BLANK = re.compile(rf"[^\s{SEPARATORS}]")
 _QUOTING = "Put a cell that holds a quote, a separator or a line break in double quotes, and double its own quotes."
-_SAMPLED_ROWS = 10
+_SAMPLED_ROWS, _TITLE_LINES, _MAX_TOP_LINE = 10, 4, 1000
 
 Lines = list[tuple[int, str]]
 
@@ -45,7 +45,7 @@ def read(file: OpenFile, source: Source, warnings: DataWarnings) -> Iterator[Rec
     if not (header := find_header(top, source)):
         for number, line in top:
             require_decoded(line, number, file.encoding)
-        raise headers.missing(likely_header(top), source)
+        raise headers.missing(fitting_header(top), source)
     headers.accept(header, top[0][0], source, warnings)
     with file.text() as text:
         for start, cells in _rows(itertools.islice(_within_limit(text), header.line, None), header):
@@ -76,6 +76,19 @@ def likely_header(top: Lines) -> Header:
     """Returns the first line that has several cells, which a title has not, or else the first line."""
     splits = [next(_splits(top, index)) for index in range(len(top))]
     return next((header for header in splits if sum(map(bool, header.names)) > 1), splits[0])
+
+
+def fitting_header(top: Lines) -> Header:
+    """Returns the first line whose cells the lines below it match, which a title with a comma's do not."""
+    lines = dict(top)
+    below = [lines.get(number, "\n") for number in range(1, min(top[-1][0], _MAX_TOP_LINE) + 1)]
+    splits = (header for index in range(len(top)) for header in _splits(top, index))
+    several = [header for header in splits if sum(map(bool, header.names)) > 1]
+    likely = likely_header(top)
+    # A line of the likely header's own shape, or one that is further down, is a row.
+    shape, last = (likely.separator, len(likely.names)), likely.line + _TITLE_LINES
+    others = (each for each in several if each.line <= last and (each.separator, len(each.names)) != shape)
+    return next((header for header in (likely, *others) if rows_that_fit(below, header)), likely)
 
 
 def rows_that_fit(lines: list[str], header: Header) -> int:
