@@ -17,6 +17,8 @@ from rich.text import Text
 from finetune_api.terminal import printable
 from finetune_client.cli.arguments import FAILED, JobFile, OutputOption, Overrides, job_from, refuse, require_worker
 from finetune_client.preflight import first_problem
+from finetune_worker.common.errors import JobError
+from finetune_worker.compat.light_imports import importing_lightly
 
 if TYPE_CHECKING:
     from finetune_worker.commands.check import Preview
@@ -56,8 +58,10 @@ def check(
         refuse(f"{problem.reason}: {problem.message}", FAILED)
     require_worker("Checking a job")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    from finetune_worker.commands.check import preview
-    from finetune_worker.common.errors import JobError
+    # The Hub's client would draw a bar for each look at its cache.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    with importing_lightly():
+        from finetune_worker.commands.check import preview
 
     try:
         with _log_on_stderr():

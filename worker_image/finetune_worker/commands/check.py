@@ -6,6 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from transformers.initialization import no_init_weights
+
 from finetune_api.job import FineTuneJob
 from finetune_api.messages import Assignment
 from finetune_api.spec import Spec
@@ -61,7 +63,9 @@ def preview(job: FineTuneJob, folder: Path, storage: Path, rows: int, memory: in
 
 def _forecast(spec: Spec, files: ModelFiles, summary: DataSummary, memory: int | None) -> Forecast | None:
     try:
-        return forecast(spec, files, summary, memory)
+        # Drawing values for a meta model's weights would only take time.
+        with no_init_weights():
+            return forecast(spec, files, summary, memory)
     # PEFT raises this for an adapter that it refuses. The data is worth showing all the same.
     except ValueError as error:
         log.warning("There is no estimate of memory, and the job may fail. %s", first_line(error))

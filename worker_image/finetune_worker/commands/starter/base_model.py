@@ -1,0 +1,46 @@
+"""Finds out what a first job has to know of its model, from the model's small files alone."""
+
+from dataclasses import dataclass
+
+from finetune_api.what import Model
+from finetune_worker.common.errors import JobError, first_line
+from finetune_worker.models.small_files import CONFIG
+from finetune_worker.storage.paths import Inputs
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Models up to this width, which have under a billion parameters or so, learn at a higher rate.
+_SMALL_WIDTH = 1024
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    """The defaults are what is assumed of a model whose files cannot be read."""
+
+    context: int = 2048
+    is_small: bool = False
+    has_template: bool = True
+    writes_tools: bool = True
+    writes_reasoning: bool = True
+    # This says why the model's files could not be read.
+    problem: str = ""
+
+
+def describe_model(model: Model, inputs: Inputs) -> BaseModel:
+    if model.name == DEFAULT_MODEL:
+        # These are known, so that the command needs no network.
+        return BaseModel(context=8192, is_small=True, writes_tools=False, writes_reasoning=False)
+    try:
+        from finetune_worker.models.files import locate
+
+        small = locate(model, inputs, weights=False).small_files()
+        config, template = small.settings(CONFIG), "".join(small.chat_templates().values())
+        config |= config.get("text_config") or {}
+        return BaseModel(
+            context=int(config.get("max_position_embeddings") or config.get("n_positions") or BaseModel.context),
+            is_small=int(config.get("hidden_size") or config.get("n_embd") or 2 * _SMALL_WIDTH) <= _SMALL_WIDTH,
+            has_template=bool(template),
+            writes_tools="tool_calls" in template,
+            writes_reasoning="reasoning_content" in template or "thinking" in template,
+        )
+    except (JobError, ModuleNotFoundError, OSError, ValueError, TypeError, LookupError) as error:
+        return BaseModel(problem=first_line(error))

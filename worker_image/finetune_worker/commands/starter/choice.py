@@ -1,0 +1,101 @@
+"""Chooses how to read a source: as a known format if its rows are one, and else by a guess at its columns."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from finetune_api.what import Source
+from finetune_worker.commands.starter import roles
+from finetune_worker.commands.starter.profiles import Profile, profiles_of
+from finetune_worker.commands.starter.roles import Reading
+from finetune_worker.commands.starter.sampling import Cells
+from finetune_worker.commands.starter.survey import example_of
+from finetune_worker.common.errors import InvalidData
+from finetune_worker.data.columns import describe_absence, folded, list_names, quote_name
+from finetune_worker.data.formats import ExampleReader, for_method
+from finetune_worker.data.rows import BadRow, Text
+from finetune_worker.data.warnings import DataWarnings
+
+# A way of reading fits if it can read this share of the rows. The others may be bad examples that are marked as such.
+_LEAST_SHARE = 0.25
+_OPTIONS = "Name the columns with --prompt and --completion."
+
+
+def source_for(reading: Reading, path: str, encoding: str) -> Source:
+    fields = {"path": path, "columns": reading.columns, "templates": reading.templates, "encoding": encoding}
+    return Source.model_validate(fields | ({"format": "text"} if reading.is_text else {}))
+
+
+def choose_reading(name: str, rows: list[Cells]) -> Reading:
+    if any(isinstance(value, Text) for value in rows[0].values()):
+        return Reading()
+    profiles, problems = profiles_of(rows), []
+    for reading in _candidates(profiles):
+        examples, problem = _try(reading, rows)
+        # A column `text` may be the prompt of a label, so a guess at that comes before learning it as a document.
+        is_document = bool(examples) and isinstance(examples[0], Text) and not reading.is_text
+        if len(examples) >= _LEAST_SHARE * len(rows) and not is_document:
+            _require_header(name, reading, profiles)
+            return _without_defaults(reading)
+        if problem and "the row's columns are" not in problem:
+            problems.append(problem)
+    names = list_names(quote_name(each.name) for each in profiles if not each.is_nested)
+    cause = f" The likeliest fail because {problems[0]}." if problems else ""
+    raise InvalidData(f"{name}: no columns make rows to train on. It has {names}.{cause} {_OPTIONS}")
+
+
+def named_reading(name: str, rows: list[Cells], prompts: list[str], completion: str | None) -> Reading:
+    """Reads the columns that the user has named. Prompts without a completion are for grpo."""
+    profiles = profiles_of(rows)
+
+    def column(wanted: str) -> Profile:
+        exact = [each for each in profiles if each.name == wanted]
+        if found := exact or [each for each in profiles if folded(each.name) == folded(wanted)]:
+            return found[0]
+        raise InvalidData(f"{name}: most rows have {describe_absence(rows[0], wanted)}. {_OPTIONS}")
+
+    if completion is None:
+        return _without_defaults(Reading("grpo", {"prompt": column(prompts[0]).name}))
+    return replace(
+        _without_defaults(roles.answering(list(map(column, prompts)), column(completion), profiles)), roles={}
+    )
+
+
+def _candidates(profiles: list[Profile]) -> Iterator[Reading]:
+    yield Reading("dpo")
+    yield from roles.pairs(profiles)
+    yield Reading("sft")
+    yield from roles.conversations(profiles, "sft")
+    yield from roles.questions_and_answers(profiles)
+    yield Reading("grpo")
+    yield from roles.conversations(profiles, "grpo")
+    yield from roles.single_texts(profiles)
+
+
+def _try(reading: Reading, rows: list[Cells]) -> tuple[list[object], str]:
+    """Returns the examples that a reading makes of the rows, and why it refuses the first that it does."""
+    examples: list[object] = []
+    try:
+        source = for_method(source_for(reading, "sample", "utf-8"), reading.method)
+    except ValueError:
+        return examples, "a column's name is too long"
+    reader, first_problem = ExampleReader(source, "the source", DataWarnings()), ""
+    for cells in rows:
+        try:
+            examples.append(example_of(cells, reader))
+        except BadRow as problem:
+            first_problem = first_problem or str(problem)
+    return examples, first_problem
+
+
+def _require_header(name: str, reading: Reading, profiles: list[Profile]) -> None:
+    for each in profiles:
+        if [each.name] == reading.roles.get("answer") and each.is_label and each.name in each.values:
+            raise InvalidData(
+                f"{name}: the first line looks like a row, and not like a header. Add a line above it that names the "
+                "columns, such as prompt,completion."
+            )
+
+
+def _without_defaults(reading: Reading) -> Reading:
+    """A column `text` that is read as the text needs no mapping, and is no guess."""
+    return Reading(is_text=True) if reading.is_text and reading.columns == {"text": "text"} else reading
