@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from finetune_worker.compat.patching import replace
 
 # The libraries import these whenever they are installed.
-_UNUSED = ("kernels", "pandas", "scipy", "sklearn")
+_UNUSED = ("kernels", "scipy", "sklearn")
 _DYNAMO = "torch._dynamo"
 _INDEXING = f"{_DYNAMO}._trace_wrapped_higher_order_op"
 
@@ -38,14 +38,28 @@ def importing_lightly() -> Iterator[None]:
         _hide_torch_distributed()
         _defer_dynamo()
         _import_transformers()
-        # pyarrow looks for pandas once, when it makes its first array.
-        importlib.import_module("pyarrow").array([0])
+        _hide_pandas_from_pyarrow()
         yield
     finally:
         for name in hidden:
             modules.pop(name, None)
         gc.freeze()
         gc.enable()
+
+
+def _hide_pandas_from_pyarrow() -> None:
+    """pyarrow imports pandas, if it can, when it makes its first array, and never tries again."""
+
+    class Refusal:
+        def find_spec(self, name: str, *_: object) -> None:
+            if name == "pandas":
+                raise ModuleNotFoundError(name)
+
+    sys.meta_path.insert(0, refusal := cast(Any, Refusal()))
+    try:
+        importlib.import_module("pyarrow").array([0])
+    finally:
+        sys.meta_path.remove(refusal)
 
 
 def _hide_torch_distributed() -> None:
