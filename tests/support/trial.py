@@ -72,6 +72,8 @@ class Trial:
         }
         self.settings = merge(defaults, spec)
         self.environment = {"SABOTAGE": str(self.storage / "sabotage.json")}
+        # Whether the ranks' output goes to the run folder's logs/, as it does under a node agent.
+        self.keeps_logs = False
         self._uid, self._attempt = uuid.uuid4().hex, 0
 
     def sabotage(self, *faults):
@@ -163,7 +165,7 @@ class Trial:
                 interrupt(ranks.pids)
                 interrupt = None
 
-        ranks = NodeRanks(launches, listener, follow)
+        ranks = NodeRanks(launches, listener, follow, keeps_logs=self.keeps_logs)
         self.ranks = ranks
         # Rank 0 blocks when its pipe is full, so it cannot run more than a few steps past an interruption.
         fcntl.fcntl(ranks._ranks[0].messages, fcntl.F_SETPIPE_SZ, 4096)

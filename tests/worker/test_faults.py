@@ -1,5 +1,6 @@
 """Real ranks that die, hang or are stopped at the worst moments."""
 
+import multiprocessing.forkserver
 import os
 import random
 import resource
@@ -8,8 +9,10 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
+from finetune_worker.agent import ranks
 from finetune_worker.storage.fence import Fence
 from finetune_worker.storage.folder_store import FolderStore
 from tests.support.cases import first_of_kind, in_matrix
@@ -215,6 +218,28 @@ def reward():
     ended = trial.attempt(2, lambda report: report.resumption, name_the_peer_once_it_waits)
     assert (ended.outcome.reason, ended.outcome.straggler.rank) == ("Hang", 1)
     assert "Its process is frozen." in ended.outcome.message
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("when", ["before the fork", "in training"])
+def test_a_frozen_fork_server_ends_the_attempt_and_is_replaced(make_trial, monkeypatch, when):
+    trial = make_trial(failurePolicy={"hangTimeoutSeconds": 5})
+    trial.run_until(1)
+    monkeypatch.setattr(ranks, "_DYING_SECONDS", 1)
+
+    def freeze(*_):
+        next(each for each in psutil.Process().children() if each.name() == "rank-factory").suspend()
+
+    if when == "in training":
+        assert trial.attempt(1, 2, freeze).outcome.reason == "Hang"
+    else:
+        freeze()
+        with monkeypatch.context() as patch:
+            patch.setattr(ranks, "_LOADING_SECONDS", 1)
+            assert "its fork server died or stood still" in trial.attempt().outcome.message
+    # The server would die with the thread that starts it, and a trial's threads last for one attempt.
+    multiprocessing.forkserver.ensure_running()
+    trial.finish()
 
 
 def test_a_machine_that_is_paused_as_a_whole_has_not_hung(make_trial):

@@ -111,7 +111,7 @@ class NodeAgent:
         # A socket serves one attempt only, so that a late rank cannot join the wrong one.
         listener, self._listener = self._listener, self._listen()
         self._status_server.post(attempt=assignment.attempt, outcome=None, run=RunReport())
-        self._ranks = NodeRanks(launches, listener, self._status_server.post_run)
+        self._ranks = NodeRanks(launches, listener, self._status_server.post_run, keeps_logs=True)
         self._task = asyncio.create_task(attempt(self._ranks))
 
     def _launches(self, assignment: Assignment) -> list[Launch] | Outcome:

@@ -1,15 +1,21 @@
 """One rank's process, as its node agent knows it."""
 
 import importlib
+import math
 import multiprocessing
 import multiprocessing.forkserver
 import os
 import signal
 import socket
+import sys
 import time
 from contextlib import suppress
+from io import TextIOWrapper
+from multiprocessing.connection import Connection
+from typing import cast
 
 from finetune_api.messages import Outcome, Straggler
+from finetune_worker.agent.rank_log import RankLog
 from finetune_worker.common.errors import MEMORY_ADVICE
 from finetune_worker.common.launch import ABORT, DRAIN, Launch
 
@@ -23,21 +29,31 @@ def warm_up(*more_modules: str) -> None:
     multiprocessing.forkserver.ensure_running()
 
 
-def _enter(entry: str, *arguments: object) -> None:
+def _enter(entry: str, output: Connection | None, *arguments: object) -> None:
+    if output:
+        with output:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(output.fileno(), stream.fileno())
+        # A rank that is killed would take its buffer with it.
+        cast(TextIOWrapper, sys.stdout).reconfigure(line_buffering=True)
     # The module is named as text, so that the node agent never imports torch.
     getattr(importlib.import_module("finetune_worker.trainer.rank"), entry)(*arguments)
 
 
 class RankProcess:
-    def __init__(self, entry: str, launch: Launch, listener: socket.socket | None) -> None:
-        self.number = launch.rank
+    def __init__(self, entry: str, launch: Launch, listener: socket.socket | None, log: RankLog | None) -> None:
+        """Without a `log`, the rank writes to this process's own output."""
+        self.number, self.log = launch.rank, log
         self.messages, self.sender = _FORK_SERVER.Pipe(duplex=False)
-        self.process = _FORK_SERVER.Process(target=_enter, args=(entry, launch, self.sender, listener))
+        self.process = _FORK_SERVER.Process(
+            target=_enter, args=(entry, log and log.inlet, launch, self.sender, listener)
+        )
         self.activity: str | None = "starting"
         self.last_beat = self.last_pulse = time.monotonic()
         self.collectives = 0
         self.outcome: Outcome | None = None
         self.exited = False
+        self.killed_at = math.inf
         self._frozen_after = min(_FROZEN_SECONDS, launch.spec.failure_policy.hang_timeout_seconds / 2)
 
     def signal(self, number: int) -> None:

@@ -9,15 +9,21 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from finetune_api.messages import Outcome, RunReport, Straggler
+from finetune_worker.agent.log_keeper import LogKeeper
 from finetune_worker.agent.oom_kills import OomKills
 from finetune_worker.agent.rank_process import RankProcess
 from finetune_worker.common.launch import ABORT, DRAIN, SHOW_STACK, Heartbeat, Launch, LivenessPing, ReportUpdate
+from finetune_worker.compat.fork_server import kill_fork_server
 
 # Once one rank has ended badly, the others get this long to show whether they were the cause.
 _SETTLE_SECONDS = 1.0
 _POLL_SECONDS = 0.25
 # A longer time between two polls means that the whole machine was paused, as a laptop or a virtual machine may be.
 _STANDSTILL_SECONDS = 2.0
+# A rank that is not gone this long after SIGKILL is stuck in the kernel, or the fork server has not reported its exit.
+_DYING_SECONDS = 30
+# A fork server may need this long to load the libraries from a slow disk, however short the hang timeout is.
+_LOADING_SECONDS = 300
 # The first of these that any rank ended with is the node's outcome, since it says the most about the cause.
 _OUTCOME_PRIORITY = ("Invalid", "Waiting", "Failed", "PeerLost", "Stopped", "Succeeded")
 
@@ -29,9 +35,15 @@ class NodeRanks:
         listener: socket.socket | None,
         on_report: Callable[[RunReport], None],
         entry: str = "train",
+        keeps_logs: bool = False,
     ) -> None:
         """`listener` is the socket for the rendezvous. It goes to rank 0, if that is here, and is then closed."""
-        self._ranks = [RankProcess(entry, launch, listener if launch.rank == 0 else None) for launch in launches]
+        self._log_keeper = LogKeeper(launches) if keeps_logs else None
+        logs = self._log_keeper.logs if self._log_keeper else {}
+        self._ranks = [
+            RankProcess(entry, launch, listener if launch.rank == 0 else None, logs.get(launch.rank))
+            for launch in launches
+        ]
         self._listener, self._on_report = listener, on_report
         self._policy = launches[0].spec.failure_policy
         self._report = RunReport()
@@ -57,6 +69,8 @@ class NodeRanks:
         self._kill_within(after + self._policy.grace_period_seconds)
 
     async def run(self) -> Outcome:
+        if self._log_keeper:
+            self._log_keeper.start()
         try:
             for rank in self._ranks:
                 await self._start(rank)
@@ -76,12 +90,33 @@ class NodeRanks:
                 rank.signal(signal.SIGKILL)
         outcomes = [self._hang, *(rank.outcome for rank in self._ranks)]
         outcome = min(filter(None, outcomes), key=lambda outcome: _OUTCOME_PRIORITY.index(outcome.kind))
+        if self._log_keeper:
+            for rank in self._ranks:
+                if rank.log and (own := self._hang or rank.outcome):
+                    rank.log.note(f"Rank {rank.number} ended: {own.reason or own.kind}. {own.message}".strip())
+            await self._log_keeper.finish(outcome)
         return outcome.model_copy(update={"straggler": self._straggler})
 
     async def _start(self, rank: RankProcess) -> None:
         # Starting blocks until the fork server has loaded the libraries.
-        await asyncio.to_thread(rank.process.start)
-        rank.sender.close()
+        starting = asyncio.create_task(asyncio.to_thread(rank.process.start))
+        # Counting the polls leaves out any time for which the whole machine stood still.
+        for _ in range(max(self._policy.hang_timeout_seconds, _LOADING_SECONDS)):
+            if (await asyncio.wait([starting], timeout=1))[0]:
+                break
+        else:
+            kill_fork_server()
+        try:
+            await starting
+        except (EOFError, ConnectionError):
+            message = f"Rank {rank.number} was not started, because its fork server died or stood still."
+            rank.exited, rank.outcome = True, Outcome(kind="Failed", reason="Crashed", message=message)
+            self.abort()
+            return
+        finally:
+            rank.sender.close()
+            if rank.log:
+                rank.log.start()
         rank.last_beat = rank.last_pulse = time.monotonic()
         loop = asyncio.get_running_loop()
         loop.add_reader(rank.messages, self._receive, rank)
@@ -120,6 +155,9 @@ class NodeRanks:
             if now >= self._kill_at or (aborting and rank.frozen_seconds(now)):
                 rank.outcome = rank.outcome or Outcome(kind="Stopped")
                 rank.signal(signal.SIGKILL)
+                rank.killed_at = min(rank.killed_at, now)
+                if now - rank.killed_at > _DYING_SECONDS:
+                    kill_fork_server()
             elif aborting or self._draining:
                 rank.signal(ABORT if aborting else DRAIN)
 

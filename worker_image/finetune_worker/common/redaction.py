@@ -1,4 +1,4 @@
-"""Keeps the pod's secrets out of its reports, which end up in a status and in events."""
+"""Keeps the pod's secrets out of its reports, which end up in a status and in events, and out of its stored logs."""
 
 import re
 from collections.abc import Mapping
@@ -8,6 +8,10 @@ _PUBLIC = re.compile(r"FINETUNE_.*|KUBERNETES_.*|HOSTNAME|AWS_ENDPOINT_URL|AWS_(
 _SECRET = re.compile(r"TOKEN|SECRET|KEY|PASS|CREDENTIAL", re.IGNORECASE)
 _SHORTEST_SECRET, _SHORTEST_OTHER, _SHORTEST_START = 4, 12, 48
 _USER_IN_URL = re.compile(r"(?<=://)[^/@\s]+@")
+# These need not be in the environment: a Hub token may come from a file, and a signed URL from a server.
+_KNOWN_SHAPES = re.compile(
+    r"\bhf_[A-Za-z0-9]{30,}|(?:(?<=Signature=)|(?<=Security-Token=)|(?<=Bearer ))[\w%+/=~.-]{16,}"
+)
 
 
 class Redactor:
@@ -27,7 +31,7 @@ class Redactor:
             # A value's beginning is hidden too, because messages are cut to length before they get here.
             start = value[: _SHORTEST_OTHER if _SECRET.search(name) else _SHORTEST_START]
             text = f"${name}".join(re.split(rf"{re.escape(start)}\S*", text)) if start != value else text
-        return _USER_IN_URL.sub("", text)
+        return _KNOWN_SHAPES.sub("[hidden]", _USER_IN_URL.sub("", text))
 
 
 def _is_hidden(name: str, value: str) -> bool:
