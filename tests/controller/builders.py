@@ -32,7 +32,7 @@ class World:
         self.settings = {**spec, "workers": {"nodes": nodes, **spec.get("workers", {})}}
         self.job = job(**self.settings)
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
-        self.workers, self.reports, self.events = {}, {}, []
+        self.workers, self.reports, self.events, self.silences = {}, {}, [], {}
         self.decide()
 
     @classmethod
@@ -69,6 +69,7 @@ class World:
             self.chart_defaults,
             can_look_up_jobs=True,
             parent_job=self.parent,
+            silences=self.silences,
         )
         self.decision = decision = decide(self.job, observed, self.now)
         # The status goes through JSON, as it does when the API server stores it.

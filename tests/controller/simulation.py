@@ -160,7 +160,7 @@ class FakeAgentPoller:
     """Stands in for AgentPoller. Its reports are brought up to date only by `poll`."""
 
     def __init__(self):
-        self.targets, self.reports, self.unreachable = set(), {}, {}
+        self.targets, self.reports, self.unreachable, self.silences = set(), {}, {}, {}
 
     def set_targets(self, addresses):
         self.targets = set(addresses)

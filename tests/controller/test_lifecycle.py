@@ -78,6 +78,33 @@ def test_an_unreachable_agent_is_not_a_lost_one():
     assert (world.status.phase, world.status.reason) == ("Running", "AgentUnreachable")
 
 
+@pytest.mark.parametrize("peer", [None, "Succeeded", "waits"], ids=["alone", "in the export", "with a peer"])
+def test_a_worker_that_is_silent_for_the_hang_timeout_is_replaced(peer):
+    world = World.training(nodes=2 if peer else 1, failurePolicy={"hangTimeoutSeconds": 60})
+    frozen, *others = world.names
+    world.end(None, peer if peer == "Succeeded" else None)
+    world.silences[frozen] = 59
+    assert world.decide().actions == []
+    world.silences[frozen] = 60
+    world.decide()
+    if peer == "waits":
+        # The peer may save the last step alone, so it is waited for.
+        assert (world.orders, world.counts) == (["abort", "abort"], FREE)
+        world.end(None, "Stopped")
+    assert (world.counts, world.status.reason) == (ONE_PREEMPTION, "WorkerLost")
+    assert world.status.message == f"Worker {frozen} on node-0 has not answered for 60 s, so it is frozen or cut off."
+    world.come_up()
+    assert (world.status.attempt, world.names[1:], frozen in world.workers) == (2, others, False)
+
+
+def test_a_worker_that_freezes_before_any_attempt_is_replaced():
+    world = World()
+    world.come_up(0)
+    world.silences[world.names[0]] = 600
+    world.decide()
+    assert (sorted(world.workers), world.counts) == (["job-abcdef-0-2", "job-abcdef-1-1"], FREE)
+
+
 def test_a_terminating_pod_is_not_waited_for_past_its_grace():
     world = World.training()
     world.change(1, deletion_timestamp=world.now + timedelta(seconds=30))

@@ -154,12 +154,14 @@ def test_every_query_of_the_dashboard_finds_what_the_operator_exports(check, obj
     variables = [variable for variable in dashboard["templating"]["list"] if variable["type"] == "query"]
     queries += [re.fullmatch(r"label_values\((.*), \w+\)", variable["query"])[1] for variable in variables]
     chosen = {"$operator": scrape_job, "$namespace": "team", "$name": "bot", "$__rate_interval": "5m"}
+    chosen["$__range"] = "10m"
     gauges = ("step", "steps", "loss", "tokens_per_second", "goodput_ratio", "world_size", "checkpoint_age_seconds")
     exported = [
         *map(of_job, (*gauges, "preemptions_total", "failures_total", "lost_steps_total")),
         of_job("phase", phase="Running"),
         LEADER % "a",
         RECONCILES % "ok",
+        *(f'finetune_usage_{name}_total{{namespace="team"}}' for name in ("gpu_seconds", "tokens")),
         'finetune_operator_pass_seconds_bucket{le="1"}',
         'finetune_operator_pass_seconds_bucket{le="+Inf"}',
         'finetune_operator_api_requests_total{method="GET",code="200"}',

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import socket
+from collections import Counter
 from contextlib import aclosing
 
 import pytest
@@ -26,6 +28,14 @@ def test_the_pods_secrets_are_taken_out_of_its_reports():
     published = json.loads(status_server.published())
     expected = r"Bad header b'Bearer $HF_TOKEN\n' and $FROM_A_SECRET at https://host/ in /storage/abc."
     assert published["outcome"]["message"] == published["run"]["waiting"]["message"] == expected
+
+
+def test_tokens_and_signatures_are_hidden_though_the_environment_lacks_them():
+    text = (
+        f"hf_{'a' * 34}, 'Bearer {'b.' * 20}c' and https://host/a?X-Amz-Signature={'0f' * 32}&part=1. A Bearer token."
+    )
+    hidden = "[hidden], 'Bearer [hidden]' and https://host/a?X-Amz-Signature=[hidden]&part=1. A Bearer token."
+    assert Redactor({})(text) == hidden
 
 
 def test_a_secret_that_the_message_cuts_short_is_hidden_too():
@@ -68,6 +78,41 @@ def test_a_report_that_is_unfit_for_a_status_is_named_and_not_used(monkeypatch, 
     monkeypatch.setattr(agents, "_UNREACHABLE_SECONDS", 0.2)
     reports, unreachable = asyncio.run(listen_to(lambda: answer, until=lambda poller: poller.unreachable))
     assert (reports, "not with a valid report" in unreachable["worker"].message) == ({}, True)
+
+
+async def silences_among(*kinds):
+    """Polls node agents of these kinds until all that give no answer have been unreachable for three polls more."""
+
+    async def serve(_):
+        await asyncio.sleep(0.02)
+        return web.Response(text="{}")
+
+    frozen, refusing = socket.create_server(("127.0.0.1", 0)), socket.socket()
+    refusing.bind(("127.0.0.1", 0))
+    async with RawTestServer(serve, host="127.0.0.1") as server, aclosing(AgentClient(10)) as client:
+        ports = {"answering": server.port, "frozen": frozen.getsockname()[1], "refusing": refusing.getsockname()[1]}
+        poller, fetch, polls = AgentPoller(client, lambda: None), client.fetch, Counter()
+        client.jittered_wait = lambda _: 0
+        client.fetch = lambda url, *rest: polls.update([url]) or fetch(url, *rest)
+        poller.set_targets({kind: ("127.0.0.1", ports[kind]) for kind in kinds})
+        async with asyncio.timeout(30):
+            while len(polls) < len(kinds) or min(polls.values()) < 5:
+                await asyncio.sleep(0.02)
+        silent = set(poller.silences) - {"answering"}
+        poller.set_targets({})
+    frozen.close()
+    refusing.close()
+    return silent
+
+
+@pytest.mark.parametrize(
+    ("kinds", "silent"),
+    [(["frozen"], {"frozen"}), (["refusing"], set()), (["refusing", "answering"], {"refusing"})],
+    ids=["frozen", "out of the operator's reach", "out of reach, unlike its peer"],
+)
+def test_silence_counts_only_when_the_operators_network_is_not_its_cause(monkeypatch, kinds, silent):
+    monkeypatch.setattr(agents, "_UNREACHABLE_SECONDS", 0.3)
+    assert asyncio.run(silences_among(*kinds)) == silent
 
 
 def test_a_report_of_a_later_release_is_understood():

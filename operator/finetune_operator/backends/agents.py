@@ -13,6 +13,8 @@ from finetune_operator.lifecycle.observed import UNREACHABLE
 
 # A node agent takes a moment to listen after its container has started, so it is unreachable only after this long.
 _UNREACHABLE_SECONDS = 10
+# A poll that fails this much later than its timeout shows that this process stood still, as on a laptop that slept.
+_STANDSTILL_SECONDS = 2
 _MAX_REPORT_BYTES = 2**16
 # Each progress report from an attempt's leader causes a status write, so with many node agents the polls get longer.
 _POLLS_PER_SECOND, _MAX_POLL_SECONDS = 80, 50
@@ -75,6 +77,9 @@ class AgentPoller:
         self._polls: dict[str, asyncio.Task[None]] = {}
         self.reports: dict[str, Report] = {}
         self.unreachable: dict[str, Cause] = {}
+        # See ObservedState.silences.
+        self.silences: dict[str, float] = {}
+        self._answering: set[str] = set()
 
     def set_targets(self, addresses: Mapping[str, tuple[str, int]]) -> None:
         """Polls the node agents at these addresses, by worker name, and stops polling all others."""
@@ -82,6 +87,8 @@ class AgentPoller:
         for name in self._polls.keys() - addresses.keys():
             self._polls.pop(name).cancel()
             self.unreachable.pop(name, None)
+            self.silences.pop(name, None)
+            self._answering.discard(name)
         for name in addresses.keys() - self._polls.keys():
             self._polls[name] = asyncio.create_task(self._poll(name, *addresses[name]))
 
@@ -91,6 +98,7 @@ class AgentPoller:
     async def _poll(self, name: str, host: str, port: int) -> None:
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/status"
         client, failing_since, next_poll_at, has_changed = self._client, None, 0.0, True
+        is_frozen = False
         while True:
             # After a failed poll, the next one asks for an immediate answer, since any answer shows a recovery.
             asked_at, wait = time.monotonic(), 0 if failing_since else client.jittered_wait(has_changed)
@@ -98,12 +106,22 @@ class AgentPoller:
             try:
                 report = await client.fetch(url, last, wait)
             except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+                if (waited := time.monotonic() - asked_at - wait) > _UNREACHABLE_SECONDS + _STANDSTILL_SECONDS:
+                    continue
+                # Only a poll after a failed one has a new connection. The kernel accepts that for a frozen process.
+                is_frozen |= bool(failing_since) and type(error) is TimeoutError
                 failing_since = failing_since or min(time.monotonic(), asked_at + wait)
                 if (failing := time.monotonic() - failing_since) >= _UNREACHABLE_SECONDS:
                     self._mark_unreachable(name, url, answered=isinstance(error, ValueError))
-                await asyncio.sleep(min(0.1 + failing / 10, max(1, client.poll_seconds / 5)))
+                pause = min(0.1 + failing / 10, max(1, client.poll_seconds / 5))
+                self._answering.discard(name)
+                if (is_frozen or self._answering) and not isinstance(error, ValueError):
+                    self._add_silence(name, max(0, waited) + pause)
+                await asyncio.sleep(pause)
                 continue
-            failing_since, has_changed = None, not last or last.revision != report.revision
+            failing_since, has_changed, is_frozen = None, not last or last.revision != report.revision, False
+            self._answering.add(name)
+            self.silences.pop(name, None)
             if self.unreachable.pop(name, None) or report != self.reports.get(name):
                 self.reports[name] = report
                 self._wake()
@@ -111,6 +129,12 @@ class AgentPoller:
                 max(next_poll_at, time.monotonic() - _BURST * client.min_interval_seconds) + client.min_interval_seconds
             )
             await asyncio.sleep(max(0, next_poll_at - time.monotonic()))
+
+    def _add_silence(self, name: str, seconds: float) -> None:
+        before = self.silences.get(name, 0)
+        self.silences[name] = before + seconds
+        if self.silences[name] // _UNREACHABLE_SECONDS > before // _UNREACHABLE_SECONDS:
+            self._wake()
 
     def _mark_unreachable(self, name: str, url: str, answered: bool) -> None:
         if name not in self.unreachable:

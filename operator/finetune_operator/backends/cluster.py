@@ -154,6 +154,7 @@ class ClusterBackend:
             continued_job=continued,
             has_waiting_dependents=has_waiting_dependents,
             gang_timeout=self._cluster.gang_timeout,
+            silences=dict(agents.silences),
         )
 
     async def record(self, job: FineTuneJob, status: Status) -> FineTuneJob:

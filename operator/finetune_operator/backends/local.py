@@ -69,7 +69,7 @@ class LocalBackend:
             with suppress(FileNotFoundError, ValueError):
                 self._agents.reports[name] = Report.model_validate_json(self._file(name, "final").read_bytes())
         workers = {name: _worker(name, agent) for name, agent in self._processes.items()}
-        return ObservedState(workers, dict(self._agents.reports))
+        return ObservedState(workers, dict(self._agents.reports), silences=dict(self._agents.silences))
 
     async def record(self, job: FineTuneJob, status: Status) -> FineTuneJob:
         self.job = self.job.model_copy(update={"status": status})

@@ -97,6 +97,13 @@ class ObservedState:
     has_waiting_dependents: bool = False
     # A job may hold some nodes, but too few to train, for this long.
     gang_timeout: timedelta = timedelta(minutes=5)
+    # These node agents have not answered for so many seconds. Only time counts in which the operator's own network was
+    # not the cause: the node agent's host accepted connections, or another of the job's node agents answered.
+    silences: Mapping[str, float] = field(default_factory=dict)
+
+    def is_silent(self, name: str, job: FineTuneJob) -> bool:
+        """Whether the worker has been frozen or cut off for the hang timeout, which its node agent cannot report."""
+        return self.silences.get(name, 0) >= job.spec.failure_policy.hang_timeout_seconds
 
     def blocker_of(self, name: str) -> Cause | None:
         """Returns what keeps the named worker from running or, if it does not exist, from being created."""

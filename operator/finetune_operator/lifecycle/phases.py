@@ -4,7 +4,7 @@ from datetime import datetime
 
 from finetune_api.job import FineTuneJob
 from finetune_api.messages import Outcome
-from finetune_api.status import Cause, Condition, Group, Phase, Status
+from finetune_api.status import Cause, Condition, Group, Output, Phase, Status
 from finetune_operator.lifecycle.decision import Event
 from finetune_operator.lifecycle.member_state import GPU_UNAVAILABLE
 from finetune_operator.lifecycle.observed import CHANGE_REFUSED, ObservedState
@@ -26,6 +26,11 @@ PhaseReasonMessage = tuple[Phase, str, str]
 
 def is_finished(status: Status) -> bool:
     return status.phase in ("Succeeded", "Failed")
+
+
+def lacks_merge(job: FineTuneJob, output: Output | None) -> bool:
+    """Whether the job asks for a merged model that is not among its output."""
+    return job.spec.output.merge and job.spec.trains_adapter and not (output and output.merged)
 
 
 def describe_size(status: Status, group: Group) -> str:
@@ -134,7 +139,7 @@ def _phase_during_attempt(
 
 
 def _late_merge_advice(job: FineTuneJob, status: Status) -> str:
-    if not (job.spec.output.merge and job.spec.trains_adapter and status.output and not status.output.merged):
+    if not (status.output and lacks_merge(job, status.output)):
         return ""
     return (
         " output.merge was set after the job had finished, so nothing was merged. Delete the job and apply it again, "

@@ -67,7 +67,9 @@ def sync(job: FineTuneJob, status: Status, observed: ObservedState, now: datetim
             return True
         # A worker that has crashed keeps its index until the crash has been counted.
         return name not in members and (
-            worker.is_lost or (worker.state == "exited" and not _attempt_is_terminating(status))
+            worker.is_lost
+            or observed.is_silent(name, job)
+            or (worker.state == "exited" and not _attempt_is_terminating(status))
         )
 
     replace(job, status, filter(needs_replacement, lifecycle.roster))

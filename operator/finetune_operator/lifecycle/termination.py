@@ -6,7 +6,7 @@ from typing import Literal
 
 from finetune_api.job import FineTuneJob
 from finetune_api.status import Cause, Group, Status
-from finetune_operator.lifecycle import deadlines, replicas, sizing, validation
+from finetune_operator.lifecycle import deadlines, phases, replicas, sizing, validation
 from finetune_operator.lifecycle.member_state import GPU_UNAVAILABLE, TERMINATED, MemberState
 from finetune_operator.lifecycle.observed import ObservedState
 from finetune_operator.lifecycle.progress import leader_report
@@ -37,9 +37,7 @@ def has_succeeded(job: FineTuneJob, status: Status, observed: ObservedState) -> 
     if not (report and report.outcome and report.outcome.kind == "Succeeded"):
         return False
     # The Succeeded phase is final, so a merge that was asked for during the export needs one more attempt.
-    output = report.run.output
-    lacks_merge = job.spec.output.merge and job.spec.trains_adapter and not (output and output.merged)
-    return not (lacks_merge and replicas.attempt_is_outdated(job, status))
+    return not (phases.lacks_merge(job, report.run.output) and replicas.attempt_is_outdated(job, status))
 
 
 def terminate_if_needed(job: FineTuneJob, status: Status, observed: ObservedState, now: datetime) -> Termination | None:
@@ -62,19 +60,21 @@ def terminate_if_needed(job: FineTuneJob, status: Status, observed: ObservedStat
     causes = [cause for cause in causes if not (is_outdated and cause.kind == "Invalid")] + (
         [request] if request else []
     )
+    outstanding = [member for member in members if not member.has_ended]
+    silent = [member for member in outstanding if observed.is_silent(member.name, job)]
+    causes += [_silence_cause(job, member) for member in silent]
     group.cause = _root_cause(causes)
 
     deadline = now + ORDER_DELAY + timedelta(seconds=job.spec.failure_policy.grace_period_seconds)
-    if group.what != job.spec.what_digest or any(member.broke_process_group for member in members):
+    if silent or group.what != job.spec.what_digest or any(member.broke_process_group for member in members):
         _escalate_order(group, "abort", deadline)
     elif group.cause or any(member.outcome and member.outcome.kind == "Stopped" for member in members):
         _escalate_order(group, "drain", deadline)
 
-    outstanding = [member for member in members if not member.has_ended]
     if group.deadline and now >= group.deadline and any(_lacks_order(member, status) for member in outstanding):
         # The operator or the API server was down and did not deliver the order, so the members get their time again.
         group.deadline = deadline
-    if outstanding and not _should_stop_waiting(outstanding, members, group, now):
+    if outstanding != silent and not _should_stop_waiting(outstanding, members, group, now):
         return None
     return _termination(job, causes, members, outstanding)
 
@@ -85,6 +85,12 @@ def _user_request(job: FineTuneJob, is_outdated: bool) -> Cause | None:
     if is_outdated:
         return Cause(kind="Requested", reason="Regrouping", message="The spec was edited: saving, to go on under it.")
     return None
+
+
+def _silence_cause(job: FineTuneJob, member: MemberState) -> Cause:
+    seconds = job.spec.failure_policy.hang_timeout_seconds
+    message = f"Worker {member.name_and_node} has not answered for {seconds} s, so it is frozen or cut off."
+    return Cause(kind="Preemption", reason="WorkerLost", message=message)
 
 
 def _escalate_order(group: Group, order: Literal["drain", "abort"], deadline: datetime) -> None:
