@@ -2,8 +2,6 @@
 
 import importlib
 import math
-import multiprocessing
-import multiprocessing.forkserver
 import os
 import signal
 import socket
@@ -15,18 +13,13 @@ from multiprocessing.connection import Connection
 from typing import cast
 
 from finetune_api.messages import Outcome, Straggler
+from finetune_worker.agent.fork_server import FORK_SERVER
+from finetune_worker.agent.fork_server import warm_up as warm_up
 from finetune_worker.agent.rank_log import RankLog
 from finetune_worker.common.errors import MEMORY_ADVICE
 from finetune_worker.common.launch import ABORT, DRAIN, Launch
 
-_FORK_SERVER = multiprocessing.get_context("forkserver")
 _FROZEN_SECONDS = 5
-
-
-def warm_up(*more_modules: str) -> None:
-    """Starts the fork server that ranks are forked from. Call it from the main thread, whose death ends the server."""
-    _FORK_SERVER.set_forkserver_preload(["finetune_worker.trainer.preload", __name__, *more_modules])
-    multiprocessing.forkserver.ensure_running()
 
 
 def _enter(entry: str, output: Connection | None, *arguments: object) -> None:
@@ -44,8 +37,8 @@ class RankProcess:
     def __init__(self, entry: str, launch: Launch, listener: socket.socket | None, log: RankLog | None) -> None:
         """Without a `log`, the rank writes to this process's own output."""
         self.number, self.log = launch.rank, log
-        self.messages, self.sender = _FORK_SERVER.Pipe(duplex=False)
-        self.process = _FORK_SERVER.Process(
+        self.messages, self.sender = FORK_SERVER.Pipe(duplex=False)
+        self.process = FORK_SERVER.Process(
             target=_enter, args=(entry, log and log.inlet, launch, self.sender, listener)
         )
         self.activity: str | None = "starting"

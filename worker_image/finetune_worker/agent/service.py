@@ -12,7 +12,6 @@ from contextlib import suppress
 from aiohttp import web
 
 from finetune_worker.agent.agent import NodeAgent, listen_on
-from finetune_worker.agent.rank_process import warm_up
 from finetune_worker.agent.settings import AgentSettings
 from finetune_worker.agent.status_server import StatusServer
 from finetune_worker.common.launch import configure_logging, die_with_parent, name_process
@@ -40,7 +39,6 @@ async def _serve(settings: AgentSettings) -> int:
         loop.add_signal_handler(number, agent.terminate)
     if os.getpid() == 1:
         loop.add_signal_handler(signal.SIGCHLD, _reap)
-    warm_up()
 
     server = web.AppRunner(status_server.application(), access_log=None, shutdown_timeout=0.05)
     await server.setup()

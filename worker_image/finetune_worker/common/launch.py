@@ -15,6 +15,8 @@ from finetune_api.terminal import printable
 DRAIN = signal.SIGTERM
 # On this signal the process group is broken, so a rank saves what it can alone, and stops.
 ABORT = signal.SIGUSR1
+# On this signal the ranks save the step under way, and go on. A rank that is not yet training ignores it by default.
+SAVE = signal.SIGURG
 SHOW_STACK = signal.SIGUSR2
 LIVENESS_PING_SECONDS = 0.25
 
