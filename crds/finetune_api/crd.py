@@ -84,7 +84,8 @@ def _fixed_once_trained(field: str) -> Schema:
         "rule": f"!has(oldSelf.status) || !has(oldSelf.status.runId) || "
         f"(has({new}) == has({old}) && (!has({new}) || {new} == {old}))",
         "fieldPath": f".spec.{field}",
-        "message": f"spec.{field} is fixed because training has begun; to train something else, use a new job name",
+        "message": f"spec.{field} is fixed because training has begun; to train something else, use a new job name, "
+        "with continueFrom to go on from this job's checkpoint",
     }
 
 

@@ -277,6 +277,9 @@ class Status(Document):
     worker_image: str | None = None
     """The operator's default image, which the job keeps once it has finished a step. The pods use it unless
     `workers.image` is set."""
+    platform: str | None = None
+    """The chart's settings for this job's pods as JSON, unless all are defaults. The client builds its pod for moving
+    files from them, since a job's owner cannot read the chart."""
     start_time: datetime | None = None
     """When the operator first asked for the job's pods."""
     completion_time: datetime | None = None

@@ -10,6 +10,13 @@ from tests.support.jobs import manifest
 MEGATRON = {"type": "megatron", "parallelism": {"tensor": 2, "pipeline": 2}}
 REWARD = {"name": "short", "source": "def reward(prompt, completion, **row):\n    return -len(completion)"}
 FOUR_GPUS = {"limits": {"nvidia.com/gpu": "4"}}
+EXACT = {"name": "exactMatch"}
+
+
+def evaluated(**evaluation):
+    return manifest(data={"evalFraction": 0.1}, evaluation=evaluation)
+
+
 # Each job comes with words that both the API server and the command line have to say in their error.
 REFUSED = {
     "no model": (manifest(model=None), "spec.model"),
@@ -62,6 +69,15 @@ REFUSED = {
     "no rewards": (manifest(method="grpo"), "method grpo needs grpo.rewards"),
     "rewards of one name": (manifest(grpo={"rewards": [REWARD] * 2}), "each reward needs a name of its own"),
     "nothing to compare": (manifest(grpo={"rewards": [REWARD], "generations": 1}), "spec.grpo.generations"),
+    "a reward with no function": (manifest(grpo={"rewards": [{"name": "a"}]}), "exactly one of source and entrypoint"),
+    "a file as entrypoint": (manifest(grpo={"rewards": [{"name": "a", "entrypoint": "a/b.py"}]}), "entrypoint"),
+    "pip's option as a requirement": (manifest(code={"requirements": ["-r all.txt"]}), "spec.code.requirements"),
+    "two parents": (manifest(continueFrom={"job": "a", "path": "b"}), "exactly one of job and path"),
+    "two warmups": (manifest(training={"warmupSteps": 2, "warmupRatio": 0.1}), "warmupSteps or warmupRatio, not both"),
+    "nothing to answer": (manifest(evaluation={"metrics": [EXACT]}), "evaluation.metrics needs data.eval"),
+    "unknown metric": (evaluated(metrics=[{"name": "bleu"}]), "unless it is one of exactMatch"),
+    "metrics of one name": (evaluated(metrics=[EXACT] * 2), "each metric needs a name of its own"),
+    "best by no metric": (evaluated(metrics=[EXACT], best="validJson"), "best has to be the name of one"),
     "no beta": (manifest(method="dpo", dpo={"beta": 0}), "spec.dpo.beta"),
     "pairs for sft": (manifest(data={"train": [{"path": "a", "format": "preference"}]}), "method dpo needs data"),
     "chats for dpo": (manifest(method="dpo", data={"eval": [{"path": "a", "format": "messages"}]}), "method dpo needs"),
@@ -83,6 +99,10 @@ ACCEPTED = {
     ),
     "dpo": manifest(method="dpo", data={"train": [{"path": "a", "format": "preference", "columns": {"chosen": "b"}}]}),
     "grpo, with another method's block": manifest(method="grpo", grpo={"rewards": [REWARD]}, dpo={"beta": 0.2}),
+    "scored by answers": evaluated(metrics=[EXACT, {"name": "f1", "entrypoint": "my.shop:f1"}], best="f1"),
+    "continued, with code": manifest(
+        continueFrom={"job": "first", "step": 4}, code={"requirements": ["a>=1"]}, training={"warmupRatio": 0.1}
+    ),
     "longest name": manifest("x" * 40),
     "whole number written as a float": manifest(training={"maxSteps": 1e3, "learningRate": 1}),
     "another engine's block": manifest(strategy={"type": "fsdp", "deepspeed": {"stage": 3}}),

@@ -12,7 +12,16 @@ pytestmark = pytest.mark.control_plane
 
 GRPO = {"method": "grpo", "grpo": {"rewards": [{"name": "a", "source": "def reward(**_): return 1"}]}}
 TEMPLATE = {"spec": {"nodeSelector": {"pool": "a"}}}
+CODE = {"code": {"path": "shop", "requirements": ["jiwer"]}}
+
+
+def scored_by(**metric):
+    return {"data": {"evalFraction": 0.1}, "evaluation": {"metrics": [{"name": "exactMatch", **metric}]}}
+
+
 OLD = {
+    **CODE,
+    **scored_by(entrypoint="shop:score"),
     "workers": {"nodes": 9, "image": "other/x:1", "podTemplate": TEMPLATE},
     "model": {"trustRemoteCode": True},
     **GRPO,
@@ -68,6 +77,10 @@ def template_with(**spec):
         ("strict", {"workers": {"podTemplate": TEMPLATE}}, "set workers.profile to one of: h100"),
         ("strict", {"model": {"trustRemoteCode": True}}, "model.trustRemoteCode is not allowed"),
         ("strict", GRPO, "runs the job's own code"),
+        ("strict", {"code": {"path": "shop"}}, "code.path and code.requirements run"),
+        ("strict", {"code": {"requirements": ["jiwer"]}}, "code.path and code.requirements run"),
+        ("strict", scored_by(source="metric = int"), "a metric with source or entrypoint"),
+        ("strict", scored_by(entrypoint="os:getpid"), "a metric with source or entrypoint"),
         ("images", {"workers": {"image": "registry.example.com/ml-other/x"}}, "have to come from"),
         ("images", {"workers": {"image": "one.example.com/worker-other"}}, "have to come from"),
         ("images", {"workers": {"image": "other.example.com/b.example.org/a"}}, "have to come from"),
@@ -85,6 +98,7 @@ def test_it_refuses_by_name(control_plane, namespaces, policy, spec, refusal):
     ("policy", "spec"),
     [
         ("strict", {}),
+        ("strict", scored_by()),
         ("strict", {"workers": {"nodes": 4, "profile": "h100", "image": "finetune-worker:7"}}),
         ("images", {"workers": {"image": f"one.example.com/worker:1@sha256:{'a' * 64}", "nodes": 100}, **GRPO}),
         ("images", template_with(containers=[{"name": "worker"}, {"name": "a", "image": "registry.example.com/ml/a"}])),

@@ -5,6 +5,7 @@ import pytest
 from tests.simulated_cuda.strategies import EACH_ENGINE, fsdp, megatron, zero
 from tests.support.models import pairs, prompts, write_rows
 from tests.support.reference import assert_parity, plain_curve
+from tests.worker.test_answers import answering_trial, completions, plain_answers
 from tests.worker.test_evaluation import HELD_OUT, plain_figures
 
 pytestmark = [pytest.mark.simulated_cuda, pytest.mark.matrix]
@@ -67,3 +68,13 @@ def test_evaluation_gives_the_loss_of_the_exported_model(make_trial, tmp_path, s
     loss, accuracy = plain_figures(trial.folder / "model").expected
     assert evaluation.loss == pytest.approx(loss, rel=2e-3)
     assert evaluation.accuracy == pytest.approx(accuracy, abs=0.02)
+
+
+@each_strategy
+def test_a_continued_job_answers_the_held_out_rows_as_its_export_does(make_trial, tmp_path, strategy):
+    parent = make_trial(training={"maxSteps": 2})
+    parent.finish()
+    trial = answering_trial(make_trial, tmp_path, simulated_cuda=True, continueFrom={"path": str(parent.folder)})
+    trial.finish(2, strategy=strategy, training={"maxSteps": 4})
+    assert completions(trial, 2) == plain_answers(parent.folder / "model")
+    assert completions(trial, 4) == plain_answers(trial.folder / "model")

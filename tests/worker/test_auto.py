@@ -144,3 +144,13 @@ def test_only_a_recent_kill_by_the_kernel_is_taken_for_the_cause_of_a_death(tmp_
     assert not kills.has_risen_lately(now=100)
     counters.write_text("pgfault 2\noom_kill 4\n")
     assert [kills.has_risen_lately(now) for now in (101, 110, 200)] == [True, True, False]
+
+
+def test_the_whole_copy_that_generates_answers_is_counted_where_the_engine_has_none():
+    def added(sizes, **given):
+        answering = replace(sizes, answers=100, longest_answer=2256)
+        with_copy, without = (chosen(each, 80, **given).estimate.state for each in (answering, sizes))
+        return with_copy - without
+
+    assert added(LLAMA, type="fsdp") == added(WITH_LORA, type="fsdp") - 2 * 42_000_000 == 2 * 8_030_000_000
+    assert added(WITH_LORA, type="ddp") == 2 * 42_000_000

@@ -52,6 +52,15 @@ def test_a_fraction_of_an_epoch_is_rounded_up(rows, epochs, steps):
     assert sampler(rows, batchSize=1, epochs=epochs).total_steps == steps
 
 
+@pytest.mark.parametrize(("ratio", "steps", "warmup"), [(0.1, 30, 3), (0.03, 10, 1), (0, 10, 0), (1, 7, 7)])
+def test_a_warmup_ratio_is_rounded_up_to_whole_steps(ratio, steps, warmup):
+    by_ratio, by_steps = (
+        Spec.model_validate(manifest(training=given)["spec"])
+        for given in ({"warmupRatio": ratio}, {"warmupSteps": warmup})
+    )
+    assert all(learning_rate(by_ratio, n, steps) == learning_rate(by_steps, n, steps) for n in range(1, steps + 1))
+
+
 @given(name=st.sampled_from(["constant", "linear", "cosine"]), warmup=st.integers(0, 15), steps=st.integers(1, 12))
 def test_the_rate_is_that_of_transformers_scheduler(name, warmup, steps):
     spec = Spec.model_validate(manifest(training={"schedule": name, "warmupSteps": warmup})["spec"])

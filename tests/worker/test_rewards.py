@@ -1,6 +1,5 @@
 """Users' reward functions, in their real process."""
 
-import json
 import re
 import sys
 from subprocess import PIPE
@@ -11,12 +10,17 @@ import pytest
 from finetune_api.how import FailurePolicy
 from finetune_api.what import Reward
 from finetune_worker.common.errors import InvalidReward
-from finetune_worker.rollout.rewards import RewardClient, require_python
+from finetune_worker.rollout.functions import FunctionClient, require_python
 from finetune_worker.rollout.supervisor import KILL_ALL
+from finetune_worker.rollout.user_code import UserCode
 from tests.support.command import is_alive
 from tests.support.waiting import wait_for
 
-ROW = json.dumps({"where": "rows.jsonl, line 3", "cells": {"prompt": [{"role": "user"}], "the answer": 1.5, "n": 2}})
+CELLS = {"prompt": [{"role": "user"}], "the answer": 1.5, "n": 2}
+
+
+def score(client, completion="", seed=0):
+    return client.call_each({**CELLS, "completion": completion}, "rows.jsonl, line 3", seed)
 
 
 @pytest.fixture
@@ -25,7 +29,7 @@ def rewards():
 
     def start(*sources, **policy):
         listed = [Reward(name=f"r{index}", source=source) for index, source in enumerate(sources)]
-        return RewardClient(listed, FailurePolicy.model_validate(policy))
+        return FunctionClient("reward", listed, FailurePolicy.model_validate(policy), UserCode())
 
     yield start
     for process in psutil.Process().children():
@@ -40,8 +44,9 @@ def test_each_gets_its_own_copy_of_the_columns_that_it_takes_and_may_return_any_
         "import numpy\ndef reward(n): return numpy.float32(n) > 1",
         "from decimal import Decimal\nfrom dataclasses import dataclass\n@dataclass\nclass A:\n  n: 'int'\n"
         "reward = lambda n: Decimal(A(n).n) / 8",
+        "import asyncio\nasync def reward(n): return await asyncio.sleep(0, n + 1)",
     ]
-    assert rewards(*sources).score(ROW, "é\n", seed=0) == [2.5, 1, 1, 0.25]
+    assert score(rewards(*sources), "é\n") == [2.5, 1, 1, 0.25, 3]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +65,7 @@ def test_each_gets_its_own_copy_of_the_columns_that_it_takes_and_may_return_any_
 )
 def test_a_bad_one_is_named_with_the_row(rewards, body, problem):
     with pytest.raises(InvalidReward, match=re.escape(f"The reward r1 {problem} for rows.jsonl, line 3. ")):
-        rewards("reward = lambda: 0", f"def reward(**row):\n    {body}").score(ROW, "", seed=0)
+        score(rewards("reward = lambda: 0", f"def reward(**row):\n    {body}"))
 
 
 @pytest.mark.parametrize("field", ["rewardTimeoutSeconds", "hangTimeoutSeconds"])
@@ -72,14 +77,14 @@ def reward():
     return re.match("(a*)*b", "a" * 99)
 """
     with pytest.raises(InvalidReward, match=f"r0 hung: .* within 2 s for rows.jsonl, line 3.*{field}"):
-        rewards(source, **{field: 2}).score(ROW, "", seed=0)
+        score(rewards(source, **{field: 2}))
     pid = int((tmp_path / "pid").read_text())
     wait_for(lambda: not psutil.pid_exists(pid) or not is_alive(psutil.Process(pid)), "its child to end")
 
 
 def test_one_that_is_killed_is_not_blamed_for_good(rewards):
     with pytest.raises(ChildProcessError, match=r"the reward r0 was killed for rows\.jsonl, line 3"):
-        rewards("import os\nreward = lambda: os.kill(os.getpid(), 9)").score(ROW, "", seed=0)
+        score(rewards("import os\nreward = lambda: os.kill(os.getpid(), 9)"))
 
 
 @pytest.mark.parametrize(
@@ -92,9 +97,9 @@ def test_one_that_cannot_be_loaded_is_refused_before_any_row(rewards, source, pr
 
 
 def test_syntax_is_checked_without_running_anything():
-    require_python([Reward(name="fine", source="raise SystemExit")])
+    require_python("reward", [Reward(name="fine", source="raise SystemExit")])
     with pytest.raises(InvalidReward, match=r"The reward typo is not valid Python: .*line 2"):
-        require_python([Reward(name="typo", source="import re\ndef reward() return 1")])
+        require_python("reward", [Reward(name="typo", source="import re\ndef reward() return 1")])
 
 
 KEEPS_CHILDREN = """
@@ -109,11 +114,11 @@ def reward():
 def test_no_process_of_a_reward_outlives_a_rank_that_is_killed():
     script = (
         "import sys; from finetune_api.how import FailurePolicy; from finetune_api.what import Reward;"
-        "from finetune_worker.rollout.rewards import RewardClient;"
-        "client = RewardClient([Reward(name='a', source=sys.argv[1])], FailurePolicy());"
-        "print(client.score(sys.argv[2], '', 0), flush=True); sys.stdin.read()"
+        "from finetune_worker.rollout.functions import FunctionClient, UserCode;"
+        "client = FunctionClient('reward', [Reward(name='a', source=sys.argv[1])], FailurePolicy(), UserCode());"
+        "print(client.call_each({}, '', 0), flush=True); sys.stdin.read()"
     )
-    with psutil.Popen([sys.executable, "-c", script, KEEPS_CHILDREN, ROW], stdin=PIPE, stdout=PIPE) as rank:
+    with psutil.Popen([sys.executable, "-c", script, KEEPS_CHILDREN], stdin=PIPE, stdout=PIPE) as rank:
         assert rank.stdout.readline()
         started = rank.children(recursive=True)
         assert sorted(process.name() for process in started) == ["rewards"] * 3 + ["sleep", "supervisor"]
@@ -124,4 +129,4 @@ def test_no_process_of_a_reward_outlives_a_rank_that_is_killed():
 def test_the_death_of_one_is_seen_although_its_pool_holds_the_connection(rewards):
     client = rewards(f"{KEEPS_CHILDREN}\nreward()\nreward = lambda: os._exit(3)")
     with pytest.raises(InvalidReward, match="ended its process with the exit code 3"):
-        client.score(ROW, "", seed=0)
+        score(client)

@@ -74,6 +74,12 @@ spec:
         !has(variables.spec.grpo)
         || (variables.spec.?grpo.?rewards == variables.old.?grpo.?rewards && variables.spec.method == variables.old.method)
       message: grpo.rewards runs the job's own code, which is not allowed on this cluster
+    - expression: "!has(variables.spec.code) || variables.spec.?code == variables.old.?code"
+      message: code.path and code.requirements run the job's own code, which is not allowed on this cluster
+    - expression: >-
+        variables.spec.?evaluation.?metrics.orValue([]).all(metric, !(has(metric.source) || has(metric.entrypoint))
+        || metric in variables.old.?evaluation.?metrics.orValue([]))
+      message: a metric with source or entrypoint runs the job's own code, which is not allowed on this cluster
     {{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -8,7 +8,9 @@ from typing import Any
 
 from finetune_worker.checkpoint.writer import RankFile
 from finetune_worker.distributed.tensor_shards import Shape
-from finetune_worker.run.manifest import CheckpointName, Manifest, StoredFile, StoredTensor, checksum, list_checkpoints
+from finetune_worker.run.checksums import checksum
+from finetune_worker.run.history import HistoryWriter
+from finetune_worker.run.manifest import CheckpointName, Manifest, StoredFile, StoredTensor, list_checkpoints
 from finetune_worker.run.retention import Retention
 from finetune_worker.storage.fence import Fence
 from finetune_worker.storage.store import Store
@@ -33,7 +35,7 @@ class CheckpointCatalog:
         self, store: Store, fence: Fence, run_id: str, shapes: Mapping[str, Shape], retention: Retention
     ) -> None:
         self._store, self._fence, self._run_id, self.shapes = store, fence, run_id, shapes
-        self._retention = retention
+        self._retention, self._history = retention, HistoryWriter(store)
         self.damaged: set[CheckpointName] = set()
 
     def complete(self) -> list[CheckpointName]:
@@ -50,15 +52,17 @@ class CheckpointCatalog:
         self, name: CheckpointName, train_state: SavedTrainState, rank_files: Sequence[RankFile], history_file: str
     ) -> None:
         self._fence.check()
-        self._store.write(f"{name.folder}/{history_file}", train_state.history)
-        size = len(train_state.history)
+        segments, last_lines = self._history.write(train_state.history)
+        self._store.write(f"{name.folder}/{history_file}", last_lines)
+        size = len(last_lines)
         manifest = Manifest(
             run_id=self._run_id,
             step=train_state.step,
             updates=train_state.updates,
             libraries=_LIBRARIES,
             extra=train_state.extra,
-            files={history_file: StoredFile(size=size, head_size=size, head_checksum=checksum(train_state.history))},
+            files={history_file: StoredFile(size=size, head_size=size, head_checksum=checksum(last_lines))},
+            history=segments,
             tensors={tensor: StoredTensor(shape=shape) for tensor, shape in self.shapes.items()},
         )
         for rank_file in rank_files:
@@ -80,6 +84,9 @@ class CheckpointCatalog:
         """The complete checkpoints up to `newest` that are not known to be damaged, newest first."""
         names = (name for name in list_checkpoints(self._store) if name <= newest and name not in self.damaged)
         return [name for name in names if self._store.exists(name.manifest)]
+
+    def best(self, newest: CheckpointName, history: bytes) -> CheckpointName | None:
+        return self._retention.best(self.usable(newest), history)
 
     def prune(self, newest: CheckpointName, history: bytes) -> None:
         # Any other folder may be one that another rank of this attempt is still writing.

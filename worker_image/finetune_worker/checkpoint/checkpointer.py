@@ -144,7 +144,7 @@ class Checkpointer:
                 self._pending.result()
 
     def _is_new(self, step: int) -> bool:
-        return step > (self._newest.step if self._newest else 0)
+        return step > (self._newest.step if self._newest else self._identity.start_step)
 
     def _load(self, name: CheckpointName, problems: list[str]) -> CheckpointReader | None:
         reader, damage = None, None

@@ -2,9 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -21,6 +20,7 @@ from finetune_worker.models.merge import LoraMerger
 from finetune_worker.models.model_spec import ModelSpec
 from finetune_worker.models.small_files import ADAPTER_CONFIG, CONFIG
 from finetune_worker.models.weight_files import SAFETENSORS
+from finetune_worker.run.checksums import write_with_checksum
 from finetune_worker.run.manifest import AUTOCAST, PRECISION
 from finetune_worker.storage.store import Store
 
@@ -91,21 +91,22 @@ def export(
     merge: bool = False,
     card: Callable[[bool], str] | None = None,
     dtype: str = "auto",
-) -> None:
-    """Writes the model to `folder`. With `merge`, a LoRA adapter is merged into the base model's weights.
+) -> dict[str, str]:
+    """Writes the model to `folder`, and returns the checksums of its weights' files by their paths.
 
-    `card` is told whether an adapter is written, and gives the README. `dtype` is a value of output.dtype. The
-    configuration is written last, so a folder that has it is whole.
+    With `merge`, a LoRA adapter is merged into the base model's weights. `card` is told whether an adapter is written,
+    and gives the README. `dtype` is a value of output.dtype. The configuration is written last, so a folder that has it
+    is whole.
     """
     as_adapter, chosen = model_spec.lora is not None and not merge, DTYPES.get(dtype)
     files = _adapter_files(model_spec, chosen) if as_adapter else _model_files(model_spec, chosen)
-    weights = _TrainedWeights(model_spec, checkpoint, merge)
+    weights, checksums = _TrainedWeights(model_spec, checkpoint, merge), {}
     with model_spec.files.staying_unchanged():
         small = export_configs(model_spec, turn_end_ids, as_adapter, chosen)
         contents = {name: small.read(name) for name in small.contents}
         for file_name, entries in files.items():
             with store.writing(f"{folder}/{file_name}") as file:
-                _write_weights(file, entries, weights)
+                checksums[f"{folder}/{file_name}"] = write_with_checksum(file, _file_parts(entries, weights))
                 before_commit()
     if card:
         contents["README.md"] = card(as_adapter).encode()
@@ -114,6 +115,7 @@ def export(
     for name in sorted(contents, key=lambda name: (name in (CONFIG, ADAPTER_CONFIG), name)):
         before_commit()
         store.write(f"{folder}/{name}", contents[name])
+    return checksums
 
 
 def _base_dtype(model_spec: ModelSpec) -> torch.dtype:
@@ -158,14 +160,14 @@ def _model_files(model_spec: ModelSpec, chosen: torch.dtype | None) -> dict[str,
     }
 
 
-def _write_weights(file: BinaryIO, entries: list[_ExportedTensor], weights: _TrainedWeights) -> None:
+def _file_parts(entries: list[_ExportedTensor], weights: _TrainedWeights) -> Iterator[bytes | memoryview]:
     # Putting wider types first keeps every tensor aligned.
     entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)
-    file.write(tensor_file.header({entry.key: (entry.shape, entry.dtype) for entry in entries}))
+    yield tensor_file.header({entry.key: (entry.shape, entry.dtype) for entry in entries})
     for entry in entries:
         shape, start = (1,) * (len(entry.offsets) - len(entry.shape)) + entry.shape, 0
         for part in TensorShard(entry.name, entry.offsets, torch.empty(shape, device="meta")).split(_PART_ELEMENTS):
-            file.write(tensor_file.raw_bytes(weights.read(entry, part.offsets, tuple(part.view.shape), start)))
+            yield tensor_file.raw_bytes(weights.read(entry, part.offsets, tuple(part.view.shape), start))
             start += part.view.numel()
             heartbeat.beat()
 

@@ -85,6 +85,7 @@ class ModelCard:
                 )
                 if value is not None
             ]
+            figures += [(f"Held-out `{name}`", f"{value:.4f}") for name, value in (last.eval_metrics or {}).items()]
         if counts := self.counts:
             rows = {
                 "Training": counts.rows,

@@ -10,19 +10,10 @@ from finetune_worker.common import heartbeat
 from finetune_worker.common.errors import CheckpointsDamaged, InvalidModel, RunMismatch
 from finetune_worker.models.model_spec import ModelSpec
 from finetune_worker.run.manifest import CorruptCheckpoint, list_checkpoints
-from finetune_worker.run.metrics import FILE as METRICS_FILE
 from finetune_worker.run.metrics import last_record
 from finetune_worker.run.result import MERGED_FOLDER, MODEL_FOLDER, Result
 from finetune_worker.storage.fence import Fence
 from finetune_worker.storage.store import Store
-
-
-def history_through(store: Store, checkpoint: CheckpointReader) -> bytes:
-    """The metrics up to a checkpoint. A step is saved before its evaluation, so metrics.jsonl may know more of it."""
-    saved = checkpoint.history()
-    lines = store.read(METRICS_FILE).splitlines(keepends=True) if store.exists(METRICS_FILE) else []
-    known = b"".join(lines[: checkpoint.manifest.step])
-    return known if known.startswith(saved.removesuffix(b"}\n")) and known.endswith(b"}\n") else saved
 
 
 @dataclass(frozen=True)
@@ -35,12 +26,17 @@ class Outputs:
     # The job's output.dtype.
     dtype: str = "auto"
 
-    def export(self, checkpoint: CheckpointReader, folder: str, merge: bool = False, history: bytes = b"") -> None:
-        """Writes a model with its card. `history` replaces the checkpoint's own metrics, which lack its evaluation."""
+    def export(
+        self, checkpoint: CheckpointReader, folder: str, merge: bool = False, history: bytes = b""
+    ) -> dict[str, str]:
+        """Writes a model with its card, and returns the checksums of its weights.
+
+        `history` replaces the checkpoint's own metrics, which lack its evaluation.
+        """
         self.clear(folder)
         card = partial(self.card.text, last_record(history or checkpoint.history()))
         try:
-            export(
+            return export(
                 self.model_spec,
                 checkpoint,
                 self.turn_end_ids,
@@ -61,10 +57,10 @@ class Outputs:
         checkpoint = self._last_checkpoint(result)
         # An earlier attempt may have left part of merged/, even if it is no longer asked for.
         self.clear(MERGED_FOLDER)
-        self.export(checkpoint, MODEL_FOLDER, history=history)
+        weights = self.export(checkpoint, MODEL_FOLDER, history=history)
         if result.merged:
-            self._merge(checkpoint, history)
-        self._commit(result)
+            weights |= self._merge(checkpoint, history)
+        self._commit(result.model_copy(update={"weights": weights}))
 
     def add_merged(self, result: Result) -> Result:
         """Adds merged/ to a finished run, which stays finished and keeps its model/ whatever happens here."""
@@ -72,14 +68,15 @@ class Outputs:
             checkpoint = self._last_checkpoint(result)
             # result.json may still vouch for a merged/ that has been deleted since.
             self._commit(result)
-            self._merge(checkpoint, history_through(self.store, checkpoint))
+            merged = self._merge(checkpoint, checkpoint.evaluated_history())
         except CorruptCheckpoint as damage:
             self.clear(MERGED_FOLDER)
             raise CheckpointsDamaged(
                 f"merged/ cannot be made from {self.store.uri(result.checkpoint)}: {damage}. The adapter in "
                 f"{self.store.uri(MODEL_FOLDER)} is untouched. Restore that checkpoint, or set output.merge: false."
             ) from None
-        result = result.model_copy(update={"merged": True})
+        kept = {name: value for name, value in result.weights.items() if name.startswith(f"{MODEL_FOLDER}/")}
+        result = result.model_copy(update={"merged": True, "weights": kept | merged})
         self._commit(result)
         return result
 
@@ -93,9 +90,9 @@ class Outputs:
                 return checkpoint
         raise CorruptCheckpoint("it is gone")
 
-    def _merge(self, checkpoint: CheckpointReader, history: bytes) -> None:
+    def _merge(self, checkpoint: CheckpointReader, history: bytes) -> dict[str, str]:
         heartbeat.begin("merging the adapter")
-        self.export(checkpoint, MERGED_FOLDER, merge=True, history=history)
+        return self.export(checkpoint, MERGED_FOLDER, merge=True, history=history)
 
     def clear(self, folder: str) -> None:
         self.fence.check()

@@ -10,7 +10,8 @@ import torch
 from finetune_worker.common import heartbeat
 from finetune_worker.distributed import tensor_file
 from finetune_worker.distributed.tensor_shards import STATE_KINDS, Shape, TensorShard, state_name
-from finetune_worker.run.manifest import StoredFile, StoredShard, checksum
+from finetune_worker.run.checksums import checksum
+from finetune_worker.run.manifest import StoredFile, StoredShard
 from finetune_worker.storage.store import Store
 
 # A reader has to read a whole shard to verify its checksum, so shards are stored in small chunks.

@@ -11,7 +11,6 @@ from finetune_api.spec import Spec
 from finetune_api.what import Adapter, Model
 from finetune_worker.checkpoint.export import export
 from finetune_worker.checkpoint.model_card import ModelCard
-from finetune_worker.checkpoint.outputs import history_through
 from finetune_worker.checkpoint.reader import CheckpointReader
 from finetune_worker.common.errors import CheckpointsDamaged, InvalidModel
 from finetune_worker.data.dataset import stored_summary
@@ -19,9 +18,9 @@ from finetune_worker.models.files import ModelFiles, locate
 from finetune_worker.models.model_spec import ModelSpec
 from finetune_worker.run import identity
 from finetune_worker.run.identity import Identity
-from finetune_worker.run.manifest import CheckpointName, CorruptCheckpoint, list_checkpoints
+from finetune_worker.run.manifest import CheckpointName, CorruptCheckpoint, complete_checkpoints
 from finetune_worker.run.metrics import last_record
-from finetune_worker.run.retention import best_checkpoint
+from finetune_worker.run.retention import best_in_folder
 from finetune_worker.storage.bucket_store import SCHEME
 from finetune_worker.storage.paths import Inputs, store_at
 from finetune_worker.storage.store import Store
@@ -66,7 +65,7 @@ def export_run(folder: str, to: str, options: ExportOptions, cache: Path) -> int
             log.warning("data/ is incomplete, so the export has only the stop tokens that the base model declares.")
         model_spec = ModelSpec(spec, files)
         model_card = ModelCard.of(run, model_spec, data.counts if data else None)
-        card = partial(model_card.text, last_record(history_through(store, checkpoint)))
+        card = partial(model_card.text, last_record(checkpoint.evaluated_history()))
         turn_end_ids = data.turn_end_ids if data else []
         export(
             model_spec, checkpoint, turn_end_ids, target, name, merge=spec.output.merge, card=card, dtype=options.dtype
@@ -81,11 +80,11 @@ def export_run(folder: str, to: str, options: ExportOptions, cache: Path) -> int
 
 
 def _choose_checkpoint(store: Store, options: ExportOptions) -> CheckpointName:
-    names = [name for name in list_checkpoints(store) if store.exists(name.manifest)]
+    names = complete_checkpoints(store)
     if not names:
         raise WrongArgument(f"{store.uri()} has no complete checkpoint.")
     if options.best:
-        if best := best_checkpoint(names, history_through(store, CheckpointReader(store, names[0]))):
+        if best := best_in_folder(store):
             return best
         raise WrongArgument(f"--best: no checkpoint in {store.uri()} has been evaluated.")
     if chosen := next((name for name in names if options.step in (None, name.step)), None):

@@ -41,6 +41,18 @@ class InvalidReward(StepRefused):
     pass
 
 
+class InvalidMetric(StepRefused):
+    pass
+
+
+class InvalidCode(JobError):
+    pass
+
+
+class InvalidParent(JobError):
+    pass
+
+
 class RunMismatch(JobError):
     pass
 
@@ -78,6 +90,10 @@ class DataChanged(JobError):
 
 
 class HubUnavailable(JobError):
+    kind = "Waiting"
+
+
+class RequirementsUnavailable(JobError):
     kind = "Waiting"
 
 

@@ -1,6 +1,5 @@
 """What a node agent and its ranks tell each other. The node agent imports this, so it stays free of torch."""
 
-import ctypes
 import logging
 import signal
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 from finetune_api.messages import Assignment
 from finetune_api.spec import Spec
 from finetune_api.terminal import printable
+from finetune_worker.common.processes import die_with_parent, name_process  # noqa: F401
 
 # On this signal the ranks save the last step together, and stop.
 DRAIN = signal.SIGTERM
@@ -76,17 +76,6 @@ class ReportUpdate:
     """New values for fields of the node's RunReport."""
 
     fields: dict[str, Any]
-
-
-def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
-    """Has the kernel send this process a signal when its parent goes, even by SIGKILL."""
-    set_parent_death_signal = 1
-    ctypes.CDLL(None).prctl(set_parent_death_signal, by)
-
-
-def name_process(name: str) -> None:
-    """Forked processes all share one command line, so this is how `ps` tells them apart."""
-    Path("/proc/self/comm").write_text(name)
 
 
 class _PrintableFormatter(logging.Formatter):

@@ -153,6 +153,16 @@ def write_summary(store: Store, key: str, summary: DataSummary) -> None:
     store.write(f"data/{key}.json", json.dumps(fields | {_CHECKSUM: _checksum(store, key, summary, fields)}).encode())
 
 
+def copy_dataset(source: Store, source_key: str, summary: DataSummary, store: Store, key: str) -> None:
+    """Copies another run's dataset, which has been verified."""
+    for name, copy in zip(_file_sizes(source_key, summary), _file_sizes(key, summary), strict=True):
+        with source.local_path(name).open("rb") as file, store.writing(copy) as output:
+            while block := file.read(_BLOCK_BYTES):
+                output.write(block)
+                heartbeat.beat()
+    write_summary(store, key, summary)
+
+
 def held_out(store: Store, key: str, summary: DataSummary) -> "Dataset | None":
     """Returns the evaluation split, or None if the job has none."""
     return Dataset(store, key, "eval") if summary.counts.eval_rows else None
@@ -169,6 +179,15 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    @property
+    def stored_rows(self) -> int:
+        """The number of rows in the file, which has those of both splits in the order that they were read."""
+        return self._table.num_rows
+
+    @property
+    def stored_indices(self) -> list[int]:
+        return list(map(int, self._rows))
 
     def __getitem__(self, index: int) -> Row:
         stored_index, table = int(self._rows[index]), self._table

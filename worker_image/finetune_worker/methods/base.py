@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from finetune_worker.data.dataset import Dataset
 from finetune_worker.data.micro_batches import MicroBatch
 from finetune_worker.data.prefetcher import Step
 from finetune_worker.data.rows import Row
+from finetune_worker.rollout.policy_copy import PolicyCopy
+from finetune_worker.rollout.user_code import UserCode
 from finetune_worker.storage.fence import Fence
 from finetune_worker.storage.store import Store
 from finetune_worker.strategies.base import LossFunction, Measure, Strategy
@@ -39,6 +42,8 @@ class Needs:
     new_tokens: int = 0
     # Whether each rank keeps the model of step 0 in memory, as a reference model.
     keeps_initial_model: bool = False
+    # False if no setting makes the method use the engine's initial weights. A continued run then need not keep them.
+    may_use_reference: bool = True
 
 
 @dataclass(frozen=True)
@@ -50,12 +55,14 @@ class Run:
     held_out: Dataset | None
     # Says which rows make up each step.
     order: BatchSampler
-    # Names the tokenised data. It changes when the rows or the base model do.
+    # Names the tokenised data. It changes when the rows or the reference model do.
     data_key: str
     # The ids of the tokens that end an assistant's turn in the data.
     turn_end_ids: list[int]
     store: Store
     fence: Fence
+    # Where the user's functions run.
+    user_code: UserCode = field(default_factory=UserCode)
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,10 @@ class Objective:
 
 
 class Method(ABC):
-    """A training method. It is made while the engine has its initial weights, and every rank makes the same calls."""
+    """A training method. It is made while the engine has the reference model's weights.
+
+    Those are the initial weights, unless the run continues another. Every rank makes the same calls.
+    """
 
     def __init__(self, run: Run) -> None:
         self.run, self.strategy = run, run.strategy
@@ -83,6 +93,11 @@ class Method(ABC):
         self.spec, self.group = self.setup.spec, self.setup.group
         # Evaluation takes this many rows at a time: as many as a step has, which is known to fit.
         self.part_size = max(self.spec.training.batch_size, self.strategy.data_size)
+
+    @cached_property
+    def policy_copy(self) -> PolicyCopy:
+        """The whole model that generates, for the method and the evaluation alike. First use it before training."""
+        return PolicyCopy(self.strategy)
 
     @staticmethod
     @abstractmethod

@@ -10,17 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from finetune_api.spec import Spec
-from finetune_worker.common import heartbeat, seeds
-from finetune_worker.common.errors import InvalidReward
+from finetune_worker.common import seeds
 from finetune_worker.data.micro_batches import MicroBatch
 from finetune_worker.data.prefetcher import Step
 from finetune_worker.data.rows import Row, TokenSequence, count_supervised, count_tokens
-from finetune_worker.distributed.group import HostCollectives
 from finetune_worker.methods.base import Figures, Method, Needs, Objective, Pause, Run
 from finetune_worker.models.loaders import declared_stop_ids, load_tokenizer
-from finetune_worker.rollout.policy_copy import PolicyCopy
-from finetune_worker.rollout.rewards import RewardClient, require_python
+from finetune_worker.rollout.functions import FunctionClient, require_python
 from finetune_worker.rollout.sampler import Sampler, SamplingRequest
+from finetune_worker.rollout.shares import Shares
 from finetune_worker.strategies.base import LossFunction
 
 _SAMPLES_EVERY_STEPS, _SAMPLED_PROMPTS, _SAMPLED_ROLLOUTS = 10, 2, 4
@@ -39,7 +37,7 @@ class GrpoMethod(Method):
     @staticmethod
     def needs(spec: Spec) -> Needs:
         assert spec.grpo
-        require_python(spec.grpo.rewards)
+        require_python("reward", spec.grpo.rewards)
         return Needs(
             has_dropout=False,
             keeps_initial_model=spec.grpo.beta > 0,
@@ -52,13 +50,13 @@ class GrpoMethod(Method):
         assert self.spec.grpo
         self._settings, files = self.spec.grpo, self.setup.model_spec.files
         self._weights = np.array([reward.weight for reward in self._settings.rewards])
-        self._rewards = RewardClient(self._settings.rewards, self.spec.failure_policy)
+        self._rewards = FunctionClient("reward", self._settings.rewards, self.spec.failure_policy, run.user_code)
         self._tokenizer = load_tokenizer(files)
         self._stop_ids = {*declared_stop_ids(files, self._tokenizer), *run.turn_end_ids}
-        self._policy = PolicyCopy(self.strategy)
+        self._policy = self.policy_copy
         self._sampler = Sampler(self._policy.model, self.setup, self._stop_ids, self._settings.temperature)
         self._reference = self._policy.initial_log_prob_model() if self._settings.beta else None
-        self._collectives = HostCollectives()
+        self._shares = Shares(self.group)
 
     def deal(self, rows: Sequence[Row]) -> list[MicroBatch]:
         return []
@@ -130,33 +128,26 @@ class GrpoMethod(Method):
             for index, row in zip(step.indices, step.rows, strict=True)
             for number in range(count)
         ]
-        start, end = (len(wanted) * rank // self.group.size for rank in (self.group.rank, self.group.rank + 1))
         longest, seed = self.setup.longest_sequence, self.spec.training.seed
-        requests = [
-            SamplingRequest(
-                prompt.ids,
-                min(self._settings.max_new_tokens, longest - len(prompt)),
-                seeds.derive("sample", seed, occasion, index, number),
-            )
-            for index, prompt, number in wanted[start:end]
-        ]
-        sampled = zip(wanted[start:end], requests, self._sampler.sample(requests, pause), strict=True)
-        own: list[Rollout] | InvalidReward
-        try:
-            own = [
-                Rollout(ids, self._rewards.score(prompt.source, self._text(ids), request.seed))
-                for (_, prompt, _), request, ids in sampled
+
+        def roll_out(own: Sequence[tuple[int, TokenSequence, int]]) -> list[Rollout]:
+            requests = [
+                SamplingRequest(
+                    prompt.ids,
+                    min(self._settings.max_new_tokens, longest - len(prompt)),
+                    seeds.derive("sample", seed, occasion, index, number),
+                )
+                for index, prompt, number in own
             ]
-        except InvalidReward as error:
-            own = error
-        with heartbeat.during(None):
-            shares = self._collectives.all_gather(own)
-        rollouts: list[Rollout] = []
-        for share in shares:
-            if isinstance(share, InvalidReward):
-                raise share
-            rollouts += share
+            sampled = zip(own, requests, self._sampler.sample(requests, pause), strict=True)
+            return [Rollout(ids, self._score(prompt, ids, request.seed)) for (_, prompt, _), request, ids in sampled]
+
+        rollouts = self._shares.map(roll_out, wanted)
         return [rollouts[index : index + count] for index in range(0, len(rollouts), count)]
+
+    def _score(self, prompt: TokenSequence, ids: list[int], seed: int) -> list[float]:
+        row = json.loads(prompt.source)
+        return self._rewards.call_each({**row["cells"], "completion": self._text(ids)}, row["where"], seed)
 
     def _text(self, ids: list[int]) -> str:
         without_stop = ids[:-1] if ids[-1] in self._stop_ids else ids

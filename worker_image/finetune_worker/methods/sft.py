@@ -16,7 +16,7 @@ from finetune_worker.strategies.base import LossFunction
 class SftMethod(Method):
     @staticmethod
     def needs(spec: Spec) -> Needs:
-        return Needs(weighs_targets_equally=True)
+        return Needs(weighs_targets_equally=True, may_use_reference=False)
 
     def objective(self, step: Step, pause: Pause) -> Objective:
         return Objective(step.rows, step.batches, loss_function(step.rows))

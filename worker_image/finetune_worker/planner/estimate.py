@@ -71,9 +71,12 @@ def estimate(sizes: JobSizes, settings: how.Strategy, ranks: Topology, device: s
         # The embedding's gradient is made and reduced last, in the memory that the activations have left.
         last = sizes.outside_layers.trainable * (DTYPES[settings.precision].itemsize + _FP32)
         state, micro_batch = state - last, max(micro_batch, last)
-    if sizes.needs.samples:
+    if sizes.needs.samples or sizes.answers:
         state += _rollout_models(sizes, settings)
-        micro_batch = max(micro_batch, _rollout(sizes, settings, ranks))
+    if sizes.needs.samples:
+        micro_batch = max(micro_batch, _generation(sizes, settings, ranks, sizes.batch_rows, sizes.longest_sequence))
+    if sizes.answers:
+        micro_batch = max(micro_batch, _generation(sizes, settings, ranks, sizes.answers, sizes.longest_answer))
     return MemoryEstimate(round(state), round(micro_batch), save_buffer, device, round(offloaded))
 
 
@@ -180,16 +183,17 @@ def _logits(sizes: JobSizes, tokens: float, width: int, device: str) -> float:
 
 
 def _rollout_models(sizes: JobSizes, settings: how.Strategy) -> float:
-    """Returns the bytes of the policy's copy for rollouts and of the reference model. Both share what they can."""
+    """Returns the bytes of the policy's copy that generates and of the reference model. Both share what they can."""
     width, parameters = DTYPES[settings.precision].itemsize, sizes.parameters
     trainable_copies = (settings.type != "ddp" or width < _FP32) + sizes.needs.keeps_initial_model
     frozen = parameters.frozen * width + parameters.quantized * _NF4
     return parameters.trainable * width * trainable_copies + frozen * (settings.type != "ddp")
 
 
-def _rollout(sizes: JobSizes, settings: how.Strategy, ranks: Topology) -> float:
+def _generation(sizes: JobSizes, settings: how.Strategy, ranks: Topology, count: int, longest: int) -> float:
+    """Returns the bytes that generating takes, for `count` sequences over all ranks of up to `longest` tokens."""
     most = CACHED_PER_MICRO_BATCH_TOKEN * (settings.micro_batch_tokens or 0)
-    sequences = max(1, min(math.ceil(sizes.batch_rows / ranks.count), most // sizes.longest_sequence))
-    cache = sequences * sizes.longest_sequence * sizes.kv_cache_per_token * DTYPES[settings.precision].itemsize
+    sequences = max(1, min(math.ceil(count / ranks.count), most // longest))
+    cache = sequences * longest * sizes.kv_cache_per_token * DTYPES[settings.precision].itemsize
     # Sampling a token makes a few copies of its logits.
     return cache + 4 * sequences * sizes.vocabulary * _FP32

@@ -23,6 +23,7 @@ from finetune_worker.planner.hardware import Hardware
 from finetune_worker.planner.plan import Plan, plan
 from finetune_worker.planner.serving import vllm_warnings
 from finetune_worker.planner.sizes import JobSizes
+from finetune_worker.rollout.functions import require_python
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ def forecast(spec: Spec, files: ModelFiles, data: DataSummary, memory: int | Non
     if memory:
         hardware = replace(hardware, memory=memory, limit_name="--memory")
     needs = methods.load(spec.method).needs(spec)
+    require_python("metric", spec.evaluation.metrics)
     model, lora = _meta_model(spec, files)
     sizes = JobSizes.of(model, spec, data, needs)
     checkpoint_bytes = sizes.parameters.trainable * CHECKPOINT_BYTES_PER_WEIGHT

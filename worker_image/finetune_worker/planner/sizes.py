@@ -52,6 +52,9 @@ class JobSizes:
     # This traces what `activations_per_token` only judges. It takes a moment, so it is called only where it matters.
     activations: Callable[[], Activations | None] = field(default=lambda: None, compare=False)
     chunks_logits: bool = True
+    # For evaluation.metrics: the number of answers to generate, and the most tokens of one with its prompt.
+    answers: int = 0
+    longest_answer: int = 0
 
     @classmethod
     def of(cls, model: Any, spec: Spec, data: DataSummary, needs: Needs) -> "JobSizes":
@@ -98,4 +101,6 @@ class JobSizes:
             kv_cache_per_token=round(2 * len(layers) * head.weight.shape[1] * cached_share),
             activations=cache(lambda: trace(model, needs.has_dropout, longest)),
             chunks_logits=not isinstance(head, LoraLayer),
+            answers=(data.counts.eval_rows or 0) if spec.evaluation.metrics else 0,
+            longest_answer=data.longest_sequence + spec.evaluation.max_new_tokens,
         )

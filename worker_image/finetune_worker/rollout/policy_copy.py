@@ -61,11 +61,11 @@ class PolicyCopy:
             heartbeat.beat()
 
     def initial_log_prob_model(self) -> LogProbModel:
-        """The reference model, with the weights of step 0. Only the trainable tensors take further memory."""
-        frozen = {
-            name: weight for name, weight in self._weights.items() if name not in self._setup.model_spec.trainable
-        }
-        log_prob_model = LogProbModel(_whole_model(self._setup, frozen)[0])
+        """The reference model, which keeps the engine's present weights. Only trainable ones take further memory."""
+        self.refresh()
+        trainable = self._setup.model_spec.trainable
+        weights = {name: weight.clone() if name in trainable else weight for name, weight in self._weights.items()}
+        log_prob_model = LogProbModel(_whole_model(self._setup, weights)[0])
         enable_fast_paths(log_prob_model, self._setup)
         log_prob_model.set_packing(self._strategy.packs)
         return log_prob_model.eval()

@@ -35,6 +35,7 @@ class SamplingRequest:
 
 class Sampler:
     def __init__(self, model: Any, setup: Setup, stop_ids: Collection[int], temperature: float) -> None:
+        """At a temperature of 0, decoding is greedy."""
         self._model, self._stop_ids, self._temperature = model, stop_ids, temperature
         self._device, self._tolerance = setup.group.device, TOLERANCES[setup.dtype][0]
         self._max_tokens = CACHED_PER_MICRO_BATCH_TOKEN * (setup.spec.strategy.micro_batch_tokens or 0)
@@ -67,12 +68,12 @@ class Sampler:
     def _sample(self, requests: list[SamplingRequest], between_tokens: Callable[[], None]) -> list[list[int]]:
         decoder = _Decoder(self._model, [each.prompt.tolist() for each in requests], self._device, self._uses_cache)
         completions: list[list[int]] = [[] for _ in requests]
-        unfinished = list(range(len(requests)))
+        unfinished, position = list(range(len(requests))), 0
         while True:
             heartbeat.beat()
             between_tokens()
-            keys = np.array([requests[index].seed for index in unfinished], dtype=np.uint64)
-            tokens = draw(decoder.logits.float() / self._temperature, keys, len(completions[unfinished[0]]))
+            tokens = self._next_tokens(decoder.logits, [requests[index] for index in unfinished], position)
+            position += 1
             kept = []
             for row, (index, token) in enumerate(zip(unfinished, tokens.tolist(), strict=True)):
                 completions[index].append(token)
@@ -82,6 +83,12 @@ class Sampler:
                 return completions
             unfinished = [unfinished[row] for row in kept]
             decoder.advance(tokens, kept)
+
+    def _next_tokens(self, logits: Tensor, requests: list[SamplingRequest], position: int) -> Tensor:
+        if not self._temperature:
+            return logits.argmax(1)
+        keys = np.array([request.seed for request in requests], dtype=np.uint64)
+        return draw(logits.float() / self._temperature, keys, position)
 
     @torch.no_grad()
     def _cache_agrees(self, prompts: list[list[int]]) -> bool:

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import psutil
 
-from finetune_worker.common.launch import die_with_parent, name_process
+from finetune_worker.common.processes import die_with_parent, name_process
 
 # On this signal the supervisor kills everything below it. The kernel sends it too, when the supervisor's parent dies.
 KILL_ALL = signal.SIGHUP

@@ -1,20 +1,24 @@
 """run.json, which says what run a folder holds, and the checks of whether a job is that run."""
 
 import json
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from finetune_api.base import Document
 from finetune_api.spec import METHODS, WHAT, Spec
+from finetune_api.what import Adapter, Model
 from finetune_worker.common.errors import RunMismatch
 from finetune_worker.run import FORMAT_VERSION
+from finetune_worker.run.checksums import verified, with_checksum
 from finetune_worker.storage.store import Store
 
 FILE = "run.json"
 MODEL_FILES_VERSION = 2
 _RESULTS = ("checkpoints", "metrics.jsonl", "model", "merged", "result.json")
 _ADVICE = "Give this job another name, or move that folder away."
+_LISTED_CHARACTERS = 1000
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,23 @@ class PinnedCommits:
     chat_template: str | dict[str, str] | None = None
     fingerprint: str | None = None
     as_first_release: bool = False
+
+
+class Fork(Document):
+    """How a run with continueFrom goes on from its parent."""
+
+    # The parent's id and run folder.
+    run_id: str
+    folder: str
+    step: int
+    keeps_moments: bool
+    # The first epoch began after this step, which is an ancestor's if the rows go on where they stopped.
+    rows_start_after: int
+    # The reference model is the base model, the weights at the fork, or the weights at an ancestor's fork.
+    reference: Literal["base", "start", "inherited"] = "base"
+    # A job that repeats its parent's `model` or `data`, but cannot find their files, uses what the parent has used.
+    borrows_model: bool = False
+    borrows_data: bool = False
 
 
 class Identity(Document):
@@ -49,6 +70,26 @@ class Identity(Document):
     data_key: str
     # The precision that `auto` chose on a CPU, unless it was fp32. A resume at another size must not choose again.
     cpu_precision: str | None = None
+    # The folder or URI that the spec's relative paths started from. The first release did not record it.
+    inputs_root: str | None = None
+    code_fingerprint: str | None = None
+    fork: Fork | None = None
+
+    @property
+    def start_step(self) -> int:
+        """The run's own steps come after this one."""
+        return self.fork.step if self.fork else 0
+
+    def model_for(self, spec: Spec) -> Model:
+        """Returns what names the files of the job's model."""
+        return self.resolved(spec.model) if self.fork and self.fork.borrows_model else spec.model
+
+    def resolved(self, model: Model) -> Model:
+        """Returns the model with its paths replaced by the places where this run found its files."""
+        places: dict[str, object] = {} if model.name else {"from_job": None, "path": self.model_source}
+        if model.adapter and model.adapter.path and self.adapter_source:
+            places["adapter"] = Adapter(path=self.adapter_source)
+        return model.model_copy(update=places)
 
     def commit_for(self, spec: Spec) -> str | None:
         """Returns the commit that the job's model was resolved to, if this run started from that model."""
@@ -83,13 +124,13 @@ def read(store: Store) -> Identity | None:
             raise RunMismatch(f"{store.uri()} has {found[0]} but no {FILE}, so it is not this job's. {_ADVICE}")
         return None
     try:
-        recorded = json.loads(store.read(FILE))
+        recorded = json.loads(content := store.read(FILE))
         if recorded["formatVersion"] > FORMAT_VERSION:
             raise RunMismatch(
                 f"{store.uri()} has format version {recorded['formatVersion']}, and this release reads up to "
                 f"{FORMAT_VERSION}. Use a newer release."
             )
-        return Identity.model_validate(recorded)
+        return Identity.model_validate(verified(content, required=False))
     except (ValueError, KeyError, TypeError):
         raise RunMismatch(
             f"{store.uri(FILE)} is damaged, or is not a run's. Restore it. Otherwise: {_ADVICE}"
@@ -98,26 +139,33 @@ def read(store: Store) -> Identity | None:
 
 def record(store: Store, identity: Identity) -> None:
     try:
-        store.create(FILE, identity.model_dump_json(indent=2, exclude_none=True).encode())
+        store.create(FILE, with_checksum(identity.to_dict()))
     except FileExistsError:
         # Rank 0 and a survivor may both get here.
         if (found := read(store)) and found.run_id != identity.run_id:
             raise mismatch(store, ["another job finished its first step there first"]) from None
 
 
-def mismatch(store: Store, differences: list[str]) -> RunMismatch:
-    return RunMismatch(f"{store.uri()} holds a different run: {'; '.join(differences)}. {_ADVICE}")
+def mismatch(store: Store, found: list[str]) -> RunMismatch:
+    name = store.uri().rpartition("/")[2]
+    way_on = f"To go on from it with changes, use `finetune continue`, or a new job with continueFrom: {{job: {name}}}."
+    # A long list of differences must not push the advice out of the status's message.
+    listed = textwrap.shorten("; ".join(found), _LISTED_CHARACTERS, placeholder=" and more")
+    return RunMismatch(f"{store.uri()} holds a different run: {listed}. {_ADVICE} {way_on}")
 
 
 def spec_differences(identity: Identity, spec: Spec) -> list[str]:
     # The recorded spec is validated again, so that fields that were added since get their defaults.
     recorded = defining_fields(Spec.model_validate(identity.spec))
-    return list(_differences("", _without_paths(recorded), _without_paths(defining_fields(spec))))
+    return list(differences("", _without_paths(recorded), _without_paths(defining_fields(spec))))
 
 
 def _without_paths(fields: dict[str, Any]) -> dict[str, Any]:
     """Removes the fields that say where files are, since files are compared by their fingerprints."""
     fields.pop("storage", None)
+    if "continueFrom" in fields:
+        fields["continueFrom"] = {"step": fields["continueFrom"].get("step")}
+    fields["code"] = {"requirements": fields.get("code", {}).get("requirements", [])}
     for key in ("name", "revision", "path", "fromJob"):
         fields["model"].pop(key, None)
     if "adapter" in fields["model"]:
@@ -130,12 +178,12 @@ def _without_paths(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _differences(path: str, there: Any, here: Any) -> Iterator[str]:
+def differences(path: str, there: Any, here: Any) -> Iterator[str]:
     if isinstance(there, list) and isinstance(here, list) and len(there) == len(here):
         there, here = dict(enumerate(there)), dict(enumerate(here))
     if isinstance(there, dict) and isinstance(here, dict):
         for key in {**there, **here}:
-            yield from _differences(f"{path}.{key}".lstrip("."), there.get(key), here.get(key))
+            yield from differences(f"{path}.{key}".lstrip("."), there.get(key), here.get(key))
     elif there != here:
         yield f"{path} is {_describe_value(there)} there and {_describe_value(here)} here"
 

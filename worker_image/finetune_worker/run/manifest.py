@@ -1,31 +1,31 @@
 """A checkpoint's name and its manifest.json, which is written last and indexes everything else."""
 
-import json
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
 
-import xxhash
 from pydantic import Field
 
 from finetune_api.base import Document
 from finetune_api.status import SavedCheckpoint
-from finetune_worker.distributed.tensor_shards import Shape
 from finetune_worker.run import FORMAT_VERSION
+from finetune_worker.run.checksums import verified, with_checksum
+from finetune_worker.run.history import Segment
 from finetune_worker.storage.store import Store
 
-FOLDER = "checkpoints"
+Shape = tuple[int, ...]
+
+FOLDER, MANIFEST_FILE = "checkpoints", "manifest.json"
 # These keys of a manifest's `extra` have the precision of the forward passes, and whether those ran on the fp32 weights
 # under autocast. The first release wrote neither.
 PRECISION, AUTOCAST = "precision", "autocast"
+# This key has the job's evaluation.best, if that is set.
+BEST_METRIC = "bestMetric"
 
 
 class CorruptCheckpoint(Exception):
     """A checkpoint's file is missing or has the wrong checksum. A storage outage never raises this."""
-
-
-def checksum(data: bytes | bytearray | memoryview) -> str:
-    return xxhash.xxh3_64_hexdigest(data)
 
 
 @dataclass(frozen=True, order=True)
@@ -39,7 +39,7 @@ class CheckpointName:
 
     @property
     def manifest(self) -> str:
-        return f"{self.folder}/manifest.json"
+        return f"{self.folder}/{MANIFEST_FILE}"
 
     def saved_in(self, store: Store) -> SavedCheckpoint:
         return SavedCheckpoint(step=self.step, uri=store.uri(self.folder))
@@ -51,6 +51,11 @@ def list_checkpoints(store: Store) -> list[CheckpointName]:
     return sorted((CheckpointName(int(match[1]), int(match[2])) for match in matches if match), reverse=True)
 
 
+def complete_checkpoints(store: Store) -> list[CheckpointName]:
+    """Lists the checkpoints that have a manifest, from newest to oldest."""
+    return [name for name in list_checkpoints(store) if store.exists(name.manifest)]
+
+
 class StoredShard(Document):
     offsets: Shape
     shape: Shape
@@ -58,6 +63,10 @@ class StoredShard(Document):
     # The offset of the shard's first byte in the file.
     position: int
     checksum: str
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
 
 
 class StoredTensor(Document):
@@ -81,23 +90,17 @@ class Manifest(Document):
     libraries: dict[str, str]
     extra: dict[str, Any] = {}
     files: dict[str, StoredFile] = {}
+    # These segments have the lines of the metrics before those in the checkpoint's own file.
+    history: list[Segment] = []
     tensors: dict[str, StoredTensor] = {}
 
     def encode(self) -> bytes:
-        content = self.to_dict()
-        return json.dumps({**content, "checksum": _content_checksum(content)}, separators=(",", ":")).encode()
+        return with_checksum(self.to_dict(), indent=None)
 
     @classmethod
     def decode(cls, data: bytes) -> "Manifest":
         try:
-            content = json.loads(data)
-            intact = content.pop("checksum") == _content_checksum(content)
-        except (ValueError, KeyError, TypeError, AttributeError):
-            intact = False
-        if not intact:
-            raise CorruptCheckpoint("manifest.json has the wrong checksum")
+            content = verified(data)
+        except ValueError:
+            raise CorruptCheckpoint(f"{MANIFEST_FILE} has the wrong checksum") from None
         return cls.model_validate(content)
-
-
-def _content_checksum(content: dict[str, Any]) -> str:
-    return checksum(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())

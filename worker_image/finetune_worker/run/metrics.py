@@ -9,9 +9,9 @@ from finetune_api.base import Document
 from finetune_worker.storage.store import Store
 
 FILE = "metrics.jsonl"
-# A store that cannot append rewrites the whole file, so its writes are at least this far apart and take at most this
-# share of the time.
-_PAUSE_SECONDS, _SHARE_OF_TIME = 5, 0.005
+# A store that cannot append rewrites the whole file. Its writes of steps are at least this far apart, and further as
+# the file grows, so that the bytes written grow only with the run's length.
+_PAUSE_SECONDS, _BYTES_PER_SECOND = 5, 50_000
 
 
 class StepRecord(Document):
@@ -42,6 +42,8 @@ class StepRecord(Document):
     eval_accuracy: float | None = None
     eval_reward_margin: float | None = None
     eval_reward: float | None = None
+    # The mean of each of evaluation.metrics, by its name.
+    eval_metrics: dict[str, float] | None = None
 
 
 def evaluated_steps(history: bytes) -> list[StepRecord]:
@@ -52,34 +54,43 @@ def last_record(history: bytes | bytearray) -> StepRecord | None:
     return StepRecord.model_validate_json(history[history.rfind(b"\n", 0, -1) + 1 :]) if history else None
 
 
+def read_lines(store: Store) -> list[bytes]:
+    """Returns the file's lines with their ends. A kill can cut the last one short."""
+    return store.read(FILE).splitlines(keepends=True) if store.exists(FILE) else []
+
+
+def ends_whole(history: bytes) -> bool:
+    try:
+        return history.endswith(b"\n") and last_record(history) is not None
+    except ValueError:
+        return False
+
+
 class MetricsFile:
     def __init__(self, store: Store, committed: bytes) -> None:
         self._store = store
-        self._held = 0
-        self._due_at = -math.inf
+        # The file has this many bytes of the history.
+        self.held = 0
+        self._written_at = -math.inf
         self.reached_step = _last_step(store)
         if committed or store.exists(FILE):
             self.rewrite(committed)
 
-    @property
-    def is_due(self) -> bool:
-        return self._store.appends_cheaply or time.monotonic() >= self._due_at
+    def is_due(self, has_evaluated: bool = False) -> bool:
+        pause = max(0 if has_evaluated else _PAUSE_SECONDS, self.held / _BYTES_PER_SECOND)
+        return self._store.appends_cheaply or time.monotonic() >= self._written_at + pause
 
     def catch_up(self, lines: bytearray) -> None:
-        began = time.monotonic()
-        self._store.extend(FILE, lines, self._held)
-        self._held = len(lines)
-        # The write's time counts as one second at most, since a wait for the storage says nothing about the next write.
-        self._due_at = time.monotonic() + max(_PAUSE_SECONDS, min(1, time.monotonic() - began) / _SHARE_OF_TIME)
+        self._store.extend(FILE, lines, self.held)
+        self.held, self._written_at = len(lines), time.monotonic()
 
     def rewrite(self, lines: bytes) -> None:
         self._store.write(FILE, lines)
-        self._held = len(lines)
+        self.held = len(lines)
 
 
 def _last_step(store: Store) -> int:
-    for line in reversed(store.read(FILE).splitlines() if store.exists(FILE) else []):
-        # A kill can cut the last line short.
+    for line in reversed(read_lines(store)):
         with suppress(ValueError, KeyError, TypeError):
             return json.loads(line)["step"]
     return 0

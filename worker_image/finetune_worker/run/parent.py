@@ -36,6 +36,16 @@ def model_path(job: str, inputs: Inputs) -> str:
     )
 
 
+def require_intact(job: str, inputs: Inputs) -> None:
+    """Reads all the weights that `model_path` has found. A run does so once, and then goes by their fingerprint."""
+    store = inputs.parent_folder()
+    result = Result.read(store)
+    if file := result.damaged_file(store, MERGED_FOLDER if result.merged else MODEL_FOLDER):
+        raise InvalidModel(
+            f"model.fromJob {job}: {store.uri(file)} is missing or damaged. Create {job} again, which exports it anew."
+        )
+
+
 def _finished(store: Store, field: str) -> tuple[identity.Identity, Result] | None:
     try:
         result = Result.read(store)

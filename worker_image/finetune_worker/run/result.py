@@ -4,6 +4,7 @@ import logging
 
 from finetune_api.base import Document
 from finetune_api.status import DataCounts, Evaluated, Output, Progress
+from finetune_worker.run.checksums import checksum_of_file, verified, with_checksum
 from finetune_worker.run.exported_files import is_whole
 from finetune_worker.storage.store import Store
 
@@ -30,10 +31,12 @@ class Result(Document):
     merged: bool = False
     # The output.dtype that model/ was written with.
     dtype: str = "auto"
+    # The checksum of each file of weights in model/ and merged/, by its path. The first release wrote none.
+    weights: dict[str, str] = {}
 
     @classmethod
     def read(cls, store: Store) -> "Result":
-        result = cls.model_validate_json(store.read(RESULT_FILE))
+        result = cls.model_validate(verified(store.read(RESULT_FILE), required=False))
         result.merged = result.merged and is_whole(store, MERGED_FOLDER)
         return result
 
@@ -47,15 +50,21 @@ class Result(Document):
         except ValueError:
             log.warning("%s is damaged, so the model is exported again.", store.uri(RESULT_FILE))
             return None
-        if not is_whole(store, MODEL_FOLDER):
-            log.warning(
-                "Files in %s are missing or cut short, so the model is exported again.", store.uri(MODEL_FOLDER)
-            )
+        if not is_whole(store, MODEL_FOLDER) or result.damaged_file(store, MODEL_FOLDER):
+            log.warning("Files in %s are missing or damaged, so the model is exported again.", store.uri(MODEL_FOLDER))
             return None
+        result.merged = result.merged and not result.damaged_file(store, MERGED_FOLDER)
         return result
 
+    def damaged_file(self, store: Store, folder: str) -> str | None:
+        """Reads all the weights in model/ or merged/, and returns the path of a file that is not as it was written."""
+        for name, expected in self.weights.items():
+            if name.startswith(f"{folder}/") and not (store.exists(name) and checksum_of_file(store, name) == expected):
+                return name
+        return None
+
     def write(self, store: Store) -> None:
-        store.write(RESULT_FILE, self.model_dump_json(indent=2, exclude_none=True).encode())
+        store.write(RESULT_FILE, with_checksum(self.to_dict()))
 
     def output(self, store: Store) -> Output:
         return Output(model=store.uri(MODEL_FOLDER), merged=store.uri(MERGED_FOLDER) if self.merged else None)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from finetune_api.messages import Assignment, Outcome
@@ -48,6 +48,8 @@ class Inputs:
     job_name: str = ""
     # The run folder of model.fromJob: an absolute path or a URI.
     parent: str | None = None
+    # This is the same for continueFrom.
+    continued: str | None = None
 
     @classmethod
     def of(cls, launch: Launch, retry_policy: RetryPolicy | None = None) -> "Inputs":
@@ -58,11 +60,23 @@ class Inputs:
         cls, node_config: NodeConfig, assignment: Assignment, spec: Spec, retry_policy: RetryPolicy | None = None
     ) -> "Inputs":
         root = str(node_config.inputs or (spec.storage and spec.storage.uri) or node_config.storage)
-        parent = None
-        if job := spec.model.from_job:
-            parent = assignment.parent_folder or _run_folder_of(job, assignment, spec, node_config)
-            parent = parent if parent.startswith(SCHEME) else str(Path(parent).absolute())
-        return cls(root, node_config.cache, retry_policy, assignment.job_name, parent)
+
+        def folder_of(job: str | None, assigned: str | None) -> str | None:
+            if not job:
+                return None
+            folder = assigned or _run_folder_of(job, assignment, spec, node_config)
+            return folder if folder.startswith(SCHEME) else str(Path(folder).absolute())
+
+        parent = folder_of(spec.model.from_job, assignment.parent_folder)
+        inputs = cls(root, node_config.cache, retry_policy, assignment.job_name, parent)
+        if not (given := spec.continue_from):
+            return inputs
+        continued = inputs.resolve(given.path) if given.path else folder_of(given.job, assignment.continued_folder)
+        return replace(inputs, continued=continued)
+
+    def continued_folder(self) -> Store:
+        assert self.continued, "the job has no continueFrom"
+        return store_at(self.continued, self.cache, self.retry_policy)
 
     def parent_folder(self) -> Store:
         assert self.parent, "the job has no model.fromJob"

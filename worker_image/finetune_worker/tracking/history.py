@@ -58,7 +58,8 @@ class MetricHistory:
 
     def _append(self, record: StepRecord) -> None:
         metrics = {name: value for name, value in record.to_dict().items() if name not in _NOT_METRICS}
-        metrics |= {f"rewards/{name}": value for name, value in metrics.pop("rewards", {}).items()}
+        for group in [name for name, value in metrics.items() if isinstance(value, dict)]:
+            metrics |= {f"{group}/{name}": value for name, value in metrics.pop(group).items()}
         for name in metrics.keys() - self._columns.keys():
             self._columns[name] = array("d", [math.nan]) * len(self)
         for name, column in self._columns.items():

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from finetune_api.spec import Spec
 from finetune_worker.common import heartbeat
 from finetune_worker.common.errors import JobError
 from finetune_worker.common.launch import Launch
@@ -31,10 +32,8 @@ def run_attempt(launch: Launch, group: Group, store: Store, announce: Callable[.
     run = group.control.run_on_rank_0(lambda: open_run(launch, store))
     if isinstance(run, Result):
         log.info("%s holds this run, finished.", store.uri())
-        if group.leads and run.dtype != launch.spec.output.dtype:
-            message = f"The run has finished with output.dtype {run.dtype}. `finetune export --dtype` writes another."
-            log.warning("%s", message)
-            reporter.warn("DtypeIgnored", message)
+        if group.leads:
+            _warn_of_ignored_edits(launch.spec, run, reporter)
         reporter.announce_result(run, store)
         return True
     if group.leads and not run.is_fenced:
@@ -42,8 +41,7 @@ def run_attempt(launch: Launch, group: Group, store: Store, announce: Callable[.
             f"The server of {store.uri()} ignores If-None-Match, so two attempts that start at the same moment could "
             "both write to the run folder. Use a server with conditional writes, or a claim."
         )
-        log.warning("%s", message)
-        reporter.warn("NoConditionalWrites", message)
+        reporter.log_and_warn("NoConditionalWrites", message)
     fence = Fence(store, launch.assignment.job_uid, launch.assignment.attempt, run.writer)
     context = AttemptContext(launch, group, store.guarded_by(fence.check), fence, run, reporter)
     try:
@@ -57,6 +55,19 @@ def run_attempt(launch: Launch, group: Group, store: Store, announce: Callable[.
             fence.check()
             _store_traceback(context, error)
         raise
+
+
+def _warn_of_ignored_edits(spec: Spec, result: Result, reporter: Reporter) -> None:
+    if result.dtype != spec.output.dtype:
+        message = f"The run has finished with output.dtype {result.dtype}. `finetune export --dtype` writes another."
+        reporter.log_and_warn("DtypeIgnored", message)
+    measured = result.evaluation.metrics if result.evaluation else {}
+    if missing := [metric.name for metric in spec.evaluation.metrics if metric.name not in measured]:
+        message = (
+            f"The run has finished without the metrics {', '.join(missing)}. A job with continueFrom measures them on "
+            "this model, as its baseline."
+        )
+        reporter.log_and_warn("MetricsIgnored", message)
 
 
 def _train(context: AttemptContext, exit_rank: Exit) -> bool:

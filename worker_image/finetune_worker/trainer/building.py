@@ -7,7 +7,7 @@ from finetune_worker import methods, strategies
 from finetune_worker.common import heartbeat
 from finetune_worker.compat import cpu_allocator, cpu_matmul
 from finetune_worker.data.batch_sampler import BatchSampler
-from finetune_worker.data.dataset import Dataset, held_out
+from finetune_worker.data.dataset import Dataset, held_out, verified_summary
 from finetune_worker.methods.base import Method, Needs, Run
 from finetune_worker.models.files import locate
 from finetune_worker.models.loaders import require_embeddings_for
@@ -16,17 +16,21 @@ from finetune_worker.planner.estimate import Topology
 from finetune_worker.planner.hardware import Hardware
 from finetune_worker.planner.plan import Plan, plan
 from finetune_worker.planner.sizes import JobSizes
+from finetune_worker.rollout.user_code import UserCode
+from finetune_worker.run.continuation import reference_of
 from finetune_worker.run.identity import Identity
+from finetune_worker.storage.bucket_store import BucketStore
 from finetune_worker.storage.paths import Inputs
 from finetune_worker.strategies.base import Setup, Strategy
 from finetune_worker.trainer.context import AttemptContext
+from finetune_worker.trainer.forking import load_copied
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Components:
-    """The parts of a training run at step 0, before any checkpoint is loaded."""
+    """The parts of a training run, before any checkpoint of its own is loaded."""
 
     # The run's identity, with the precision that a new run has chosen.
     identity: Identity
@@ -41,14 +45,20 @@ class Components:
 def build(context: AttemptContext) -> Components:
     spec, run, store = context.spec, context.run, context.store
     _report_device_and_data(context)
-    method_class = methods.load(spec.method)
+    method_class, fork = methods.load(spec.method), run.identity.fork
+    user_code = UserCode.set_up(context.launch, store, run.identity.code_fingerprint, run.is_recorded)
+    _verify_copy_of_data(context)
     with heartbeat.while_data_moves("loading the model"):
         strategy = _build_strategy(context, method_class.needs(spec))
     heartbeat.begin(f"preparing for {spec.method}")
     key = run.identity.data_key
     train, held = Dataset(store, key), held_out(store, key, run.data)
-    batch_sampler = BatchSampler(len(train), spec.training, spec.data.shuffle)
-    method = method_class(Run(strategy, train, held, batch_sampler, key, run.data.turn_end_ids, store, context.fence))
+    batch_sampler = BatchSampler(len(train), spec.training, spec.data.shuffle, fork.rows_start_after if fork else 0)
+    if fork and (reference := reference_of(fork)):
+        load_copied(context, strategy, reference, with_moments=False)
+        key = f"{key} {fork.run_id} {fork.step}"
+    turn_end_ids = run.data.turn_end_ids
+    method = method_class(Run(strategy, train, held, batch_sampler, key, turn_end_ids, store, context.fence, user_code))
     if context.launch.local_rank == 0:
         # All initial weights have been read by now, some time after rank 0 took the model's fingerprint.
         strategy.setup.model_spec.files.require_unchanged()
@@ -58,8 +68,20 @@ def build(context: AttemptContext) -> Components:
 
 def load_model_spec(context: AttemptContext, has_dropout: bool = True) -> ModelSpec:
     spec, identity = context.spec, context.run.identity
-    files = locate(spec.model, Inputs.of(context.launch, context.store.retry_policy), identity.pins_for(spec))
+    files = locate(
+        identity.model_for(spec), Inputs.of(context.launch, context.store.retry_policy), identity.pins_for(spec)
+    )
     return ModelSpec(spec, files, has_dropout=has_dropout)
+
+
+def _verify_copy_of_data(context: AttemptContext) -> None:
+    """Rank 0 has verified only its own node's copy of a bucket's data. A damaged one is dropped, and fetched again."""
+    if not isinstance(context.store, BucketStore) or context.group.nodes == 1:
+        return
+    if context.launch.local_rank == 0 and not context.group.leads:
+        verified_summary(context.store, context.run.identity.data_key)
+    with heartbeat.during(None):
+        context.group.control.barrier()
 
 
 def _report_device_and_data(context: AttemptContext) -> None:

@@ -21,7 +21,7 @@ from finetune_worker.distributed.group import Group
 from finetune_worker.methods.base import Method
 from finetune_worker.optim.loss_scale import LossScale
 from finetune_worker.optim.schedule import learning_rate
-from finetune_worker.run.manifest import AUTOCAST, PRECISION
+from finetune_worker.run.manifest import AUTOCAST, BEST_METRIC, PRECISION
 from finetune_worker.strategies.base import Strategy
 from finetune_worker.trainer.evaluator import Evaluator
 from finetune_worker.trainer.recorder import Recorder
@@ -58,6 +58,8 @@ class Loop:
     recorder: Recorder
     train_state: TrainState
     barrier: UpdateBarrier
+    # The job's own steps, which its schedule spans, come after this one.
+    start_step: int = 0
     stop_requested: threading.Event = field(default_factory=threading.Event)
 
     def run(self) -> bool:
@@ -69,6 +71,9 @@ class Loop:
                     self.checkpointer.save_in_background(self.saved_state())
                 self._evaluate()
                 stopping, save_is_due = self._step(self.train_state.step + 1)
+            self.checkpointer.save(self.saved_state())
+            if finished := self.train_state.step >= self.prefetcher.total_steps:
+                self._evaluate()
         except Diverged:
             self.checkpointer.wait()
             self.recorder.close()
@@ -76,9 +81,6 @@ class Loop:
         except StepRefused:
             self.save_last_step()
             raise
-        self.checkpointer.save(self.saved_state())
-        if finished := self.train_state.step >= self.prefetcher.total_steps:
-            self._evaluate()
         self.recorder.close()
         return finished
 
@@ -88,22 +90,26 @@ class Loop:
 
     def saved_state(self) -> SavedTrainState:
         computed_as = {PRECISION: self.spec.strategy.precision, AUTOCAST: self.strategy.autocasts_weights}
+        best = {BEST_METRIC: self.spec.evaluation.best} if self.spec.evaluation.best else {}
         return SavedTrainState(
             self.train_state.step,
             self.train_state.updates,
-            self.train_state.loss_scale.to_extra() | computed_as,
+            self.train_state.loss_scale.to_extra() | computed_as | best,
             self.recorder.history(),
         )
+
+    def _evaluates(self, step: int) -> bool:
+        return bool(self.evaluator and step > self.start_step and self.evaluator.is_due(step))
 
     def _evaluate(self) -> None:
         """Runs after the step's save has begun. If it is cut short, the attempt that resumes there evaluates again."""
         step = self.train_state.step
-        if not self.evaluator or not self.evaluator.is_due(step) or self.recorder.has_evaluated:
+        if not self.evaluator or not self._evaluates(step) or self.recorder.has_evaluated:
             return
         # Evaluation counts as part of the next step, so an emergency checkpoint may interrupt it.
         self.barrier.begin(step + 1)
         heartbeat.begin(f"evaluating step {step}")
-        if figures := self.evaluator.run(lambda: self.barrier.pause_if_closed_to(step + 1)):
+        if figures := self.evaluator.run(step, lambda: self.barrier.pause_if_closed_to(step + 1)):
             # This step may be the best so far, and the status can name it only once it has been saved.
             self.checkpointer.wait()
             self.barrier.pause_if_closed_to(step + 1)
@@ -137,7 +143,7 @@ class Loop:
         with self.barrier.updating(step):
             if not math.isfinite(loss):
                 raise _diverged("loss", loss, step)
-            rate = learning_rate(spec, step, self.prefetcher.total_steps)
+            rate = learning_rate(spec, step - self.start_step, self.prefetcher.total_steps - self.start_step)
             norm = strategy.update(rate, scale)
             self.checkpointer.note_update()
             if updated := math.isfinite(norm):
@@ -148,7 +154,7 @@ class Loop:
             train_state.step = step
             figures = {"loss": loss, "grad_norm": norm if updated else None, "learning_rate": rate}
             figures |= {"micro_batches": round(batches), **objective.figures(tallies)}
-            self.recorder.finished(step, objective.rows, figures, time.monotonic() - began)
+            self.recorder.finished(step, objective.rows, figures, time.monotonic() - began, self._evaluates(step))
         return flags
 
 

@@ -1,24 +1,27 @@
-"""What rank 0 does before an attempt trains: check that the folder is this run's, claim it, and tokenise the data."""
+"""What rank 0 does before an attempt trains: claim the run folder, and put the data, code and parent's state in it."""
 
-import hashlib
-import json
-import uuid
-from dataclasses import dataclass, replace
+import logging
+from dataclasses import dataclass
 from functools import partial
 
 from finetune_api.spec import Spec
-from finetune_worker.common.errors import RunMismatch
+from finetune_worker.common.errors import InvalidParent
 from finetune_worker.common.launch import Launch
-from finetune_worker.data.dataset import DataSummary, verified_summary
-from finetune_worker.data.discovery import FoundSource, find_sources, require_unchanged, sources_of
-from finetune_worker.models.files import ModelFiles, locate
-from finetune_worker.run import FORMAT_VERSION, identity
-from finetune_worker.run.identity import Identity
+from finetune_worker.data.batch_sampler import BatchSampler
+from finetune_worker.data.dataset import DataSummary, copy_dataset, verified_summary
+from finetune_worker.data.discovery import FoundSource, find_sources, require_unchanged
+from finetune_worker.data.held_out_prompts import read_prompts, write_prompts
+from finetune_worker.rollout.functions import require_python
+from finetune_worker.run import identity
+from finetune_worker.run.identity import Fork, Identity
 from finetune_worker.run.result import RESULT_FILE, Result
 from finetune_worker.storage.fence import Fence
 from finetune_worker.storage.paths import Inputs
 from finetune_worker.storage.store import Store
-from finetune_worker.trainer.tokenized_data import TOKENIZATION_VERSION, prepare, with_warnings
+from finetune_worker.trainer.identifying import CheckedFolder, check_folder, tokenises_alike
+from finetune_worker.trainer.tokenized_data import prepare, prepare_prompts, require_answers, with_warnings
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,22 +40,13 @@ class OpenRun:
     is_fenced: bool = True
 
 
-@dataclass(frozen=True)
-class _CheckedFolder:
-    identity: Identity
-    is_recorded: bool
-    files: ModelFiles
-    # None if the tokenised data exists, so that the sources were not looked at.
-    sources: list[FoundSource] | None
-    # None if the tokenised data has not been looked at, or has to be made.
-    data: DataSummary | None
-
-
 def open_run(launch: Launch, store: Store) -> OpenRun | Result:
     """Returns the result of a run that has nothing left to do. Otherwise it claims the folder for this attempt."""
-    checked = _up_to_date(_check_folder(launch, store), launch, store)
+    spec = launch.spec
+    require_python("metric", spec.evaluation.metrics)
+    checked = _up_to_date(check_folder(launch, store), launch, store)
     result = Result.read_if_finished(store) if checked.is_recorded else None
-    if result and (result.merged or not wants_merged(launch.spec)):
+    if result and (result.merged or not wants_merged(spec)):
         return result
     fence = Fence.claim(store, launch.assignment.job_uid, launch.assignment.attempt)
     store = store.guarded_by(fence.check)
@@ -62,13 +56,14 @@ def open_run(launch: Launch, store: Store) -> OpenRun | Result:
         store.remove(RESULT_FILE)
     for folder in ("", "data"):
         store.remove_drafts(folder)
-    key = checked.identity.data_key
-    if not (data := checked.data or verified_summary(store, key)):
-        sources = checked.sources or find_sources(launch.spec.data, Inputs.of(launch, store.retry_policy))
-        require_same = partial(require_unchanged, sources, checked.identity.data_fingerprints)
-        data = prepare(launch.spec, checked.files, sources, store, key, require_same)
+    data = store_data(spec, Inputs.of(launch, store.retry_policy), checked, store)
+    if checked.code:
+        checked.code.write(store)
+    if checked.parent and (fork := checked.identity.fork):
+        count_steps(spec, data, fork)
+        checked.parent.copy_into(store, fork)
     if not checked.is_recorded:
-        data = with_warnings(data, launch.spec, checked.files)
+        data = with_warnings(data, spec, checked.files)
     return OpenRun(checked.identity, checked.is_recorded, data, fence.writer, result, fence.is_enforced())
 
 
@@ -76,73 +71,51 @@ def wants_merged(spec: Spec) -> bool:
     return spec.output.merge and spec.trains_adapter
 
 
-def _up_to_date(checked: _CheckedFolder, launch: Launch, store: Store) -> _CheckedFolder:
+def store_data(spec: Spec, inputs: Inputs, checked: CheckedFolder, store: Store) -> DataSummary:
+    """Sees to it that the folder has the tokenised rows, and the prompts that evaluation.metrics needs."""
+    key, fingerprints, parent = checked.identity.data_key, checked.identity.data_fingerprints, checked.parent
+
+    def sources() -> list[FoundSource]:
+        return checked.sources or find_sources(spec.data, inputs)
+
+    # The parent's own tokens are taken where they fit, since another release may have made them.
+    is_same = parent and tokenises_alike(spec, parent.spec) and fingerprints == parent.identity.data_fingerprints
+    lender = parent if is_same else None
+    data = checked.data or verified_summary(store, key)
+    if not data and lender and (data := verified_summary(lender.store, lender.identity.data_key)):
+        copy_dataset(lender.store, lender.identity.data_key, data, store, key)
+    if not data:
+        if checked.files.as_first_release and not checked.identity.fork:
+            log.warning(
+                "The tokens that this run began with are missing from %s, so they are made again. The run began under "
+                "an earlier release, which read some rows and templates differently, so its next steps may get other "
+                "tokens or rows. To go on with the same ones, restore that folder from a copy.",
+                store.uri("data"),
+            )
+        found = sources()
+        data = prepare(spec, checked.files, found, store, key, partial(require_unchanged, found, fingerprints))
+    if spec.evaluation.metrics:
+        if (prompts := read_prompts(store, key)) is None:
+            if not (prompts := read_prompts(lender.store, lender.identity.data_key) if lender else None):
+                prompts = prepare_prompts(spec, checked.files, found := sources(), store, key)
+                require_unchanged(found, fingerprints)
+            write_prompts(store, key, prompts)
+        require_answers(spec, prompts)
+    return data
+
+
+def count_steps(spec: Spec, data: DataSummary, fork: Fork | None) -> int:
+    """Returns the number of the job's last step. It refuses a job that continues another, but has no step to do."""
+    sampler = BatchSampler(data.counts.rows, spec.training, spec.data.shuffle, fork.rows_start_after if fork else 0)
+    if fork and sampler.total_steps <= fork.step:
+        field = "training.maxSteps" if spec.training.max_steps else "training.epochs"
+        raise InvalidParent(
+            f"There is no step left to do: {field} ends the run at step {sampler.total_steps}, and counts the "
+            f"parent's {fork.step} steps too. Raise it, such as with training.maxSteps={2 * fork.step}."
+        )
+    return sampler.total_steps
+
+
+def _up_to_date(checked: CheckedFolder, launch: Launch, store: Store) -> CheckedFolder:
     """Fingerprints take time, in which another job may finish its first step in this folder."""
-    return _check_folder(launch, store) if not checked.is_recorded and store.exists(identity.FILE) else checked
-
-
-def _check_folder(launch: Launch, store: Store) -> _CheckedFolder:
-    """Raises unless the folder is new or holds this run. It writes nothing."""
-    assignment, spec = launch.assignment, launch.spec
-    recorded = identity.read(store)
-    if assignment.run_id and (not recorded or recorded.run_id != assignment.run_id):
-        found = "now holds another run" if recorded else "is gone"
-        raise RunMismatch(f"This job's folder {store.uri()} {found}. Restore it, or create the job again.")
-    if recorded and (differences := identity.spec_differences(recorded, spec)):
-        raise identity.mismatch(store, differences)
-
-    inputs = Inputs.of(launch, store.retry_policy)
-    pins = recorded.pins_for(spec) if recorded else None
-    if pins and not assignment.run_id and (source := spec.model.chat_template_from) and source.path:
-        # A new job that finds the folder has its template's file compared, as its data is.
-        pins = replace(pins, chat_template=None)
-    files = locate(spec.model, inputs, pins)
-    # A job that has trained goes on with its tokenised data, whatever has happened to the source.
-    data = verified_summary(store, recorded.data_key) if recorded and assignment.run_id else None
-    if recorded and data:
-        sources, fingerprints = None, recorded.data_fingerprints
-    else:
-        sources = find_sources(spec.data, inputs)
-        fingerprints = [source.fingerprint() for source in sources]
-    current = _identify(spec, files, fingerprints)
-    if recorded:
-        _require_same_files(store, recorded, current, spec)
-    return _CheckedFolder(recorded or current, recorded is not None, files, sources, data)
-
-
-def _identify(spec: Spec, files: ModelFiles, data: list[str]) -> Identity:
-    model = files.fingerprint()
-    made_from = [FORMAT_VERSION, TOKENIZATION_VERSION, model, data, spec.digest({"data", "method"})]
-    if spec.model.chat_template or spec.model.chat_template_args:
-        made_from.append(spec.model.digest({"chat_template", "chat_template_args"}))
-    if fetched_template := files.chat_template if spec.model.chat_template_from else None:
-        made_from.append(fetched_template)
-    return Identity(
-        run_id=uuid.uuid4().hex,
-        spec=identity.defining_fields(spec),
-        model_commit=files.commit,
-        adapter_commit=files.adapter and files.adapter.commit,
-        model_source=files.source,
-        adapter_source=files.adapter and files.adapter.source,
-        model_fingerprint=model,
-        model_files_version=identity.MODEL_FILES_VERSION,
-        chat_template=fetched_template,
-        data_fingerprints=data,
-        data_key=hashlib.sha256(json.dumps(made_from).encode()).hexdigest()[:16],
-    )
-
-
-def _require_same_files(store: Store, recorded: Identity, current: Identity, spec: Spec) -> None:
-    pairs = zip(sources_of(spec.data).items(), recorded.data_fingerprints, current.data_fingerprints, strict=True)
-    differences = [
-        f"the data in {source.path} ({field}) is not what it was {'evaluated' if 'eval' in field else 'trained'} on"
-        for (field, source), there, here in pairs
-        if there != here
-    ]
-    if recorded.model_fingerprint != current.model_fingerprint:
-        model = spec.model.name or spec.model.path or f"of the job {spec.model.from_job}"
-        differences.append(f"the model {model} is not the one that it started from")
-    if recorded.chat_template != current.chat_template:
-        differences.append("the template in model.chatTemplateFrom is not the one that it was trained with")
-    if differences:
-        raise identity.mismatch(store, differences)
+    return check_folder(launch, store) if not checked.is_recorded and store.exists(identity.FILE) else checked

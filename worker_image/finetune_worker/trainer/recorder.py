@@ -8,16 +8,16 @@ from collections import deque
 from collections.abc import Sequence
 
 from finetune_api.messages import Resumption
-from finetune_api.status import Evaluated, Progress
+from finetune_api.status import Baseline, Evaluated, Progress
 from finetune_worker.checkpoint.checkpointer import Checkpointer
 from finetune_worker.data.rows import Row, count_supervised, count_tokens
 from finetune_worker.methods.base import Figures
 from finetune_worker.run import identity
 from finetune_worker.run.identity import Identity
 from finetune_worker.run.metrics import MetricsFile, StepRecord, evaluated_steps, last_record
-from finetune_worker.run.retention import best_checkpoint
 from finetune_worker.tracking import Trackers
 from finetune_worker.trainer.context import AttemptContext
+from finetune_worker.trainer.evaluator import describe
 
 log = logging.getLogger(__name__)
 # Progress has a logger of its own, since `finetune run` turns it off and shows progress in its own way.
@@ -40,7 +40,9 @@ class Recorder:
     def has_evaluated(self) -> bool:
         return self._last is not None and self._last.eval_loss is not None
 
-    def finished(self, step: int, rows: Sequence[Row], figures: Figures, seconds: float) -> None:
+    def finished(
+        self, step: int, rows: Sequence[Row], figures: Figures, seconds: float, awaits_evaluation: bool
+    ) -> None:
         record = StepRecord(
             step=step,
             tokens=sum(map(count_tokens, rows)),
@@ -53,15 +55,16 @@ class Recorder:
         )
         self._lines += f"{record.to_json()}\n".encode()
         self._last = record
-        self._publish(record)
+        self._publish(record, awaits_evaluation)
 
     def evaluated(self, figures: Figures) -> None:
         """Adds an evaluation's figures to the record of the last step."""
         assert self._last
         with self._lock:
             self._last = self._last.model_copy(update=figures)
-            self._lines[self._lines.rfind(b"\n", 0, -1) + 1 :] = f"{self._last.to_json()}\n".encode()
-            self._publish_evaluation(self._last)
+            start = self._lines.rfind(b"\n", 0, -1) + 1
+            self._lines[start:] = f"{self._last.to_json()}\n".encode()
+            self._publish_evaluation(self._last, start)
 
     def history(self) -> bytes:
         with self._lock:
@@ -70,10 +73,10 @@ class Recorder:
     def close(self) -> None:
         pass
 
-    def _publish(self, record: StepRecord) -> None:
+    def _publish(self, record: StepRecord, awaits_evaluation: bool) -> None:
         pass
 
-    def _publish_evaluation(self, record: StepRecord) -> None:
+    def _publish_evaluation(self, record: StepRecord, line_start: int) -> None:
         pass
 
 
@@ -90,12 +93,13 @@ class LeaderRecorder(Recorder):
         checkpointer: Checkpointer,
         file: MetricsFile,
         trackers: Trackers,
+        baseline: Baseline | None,
     ) -> None:
         """`history` has the lines of the steps that the attempt resumes after, and `records` the same lines parsed."""
         super().__init__(history, context.assignment.attempt, context.fence.writer)
         self._store, self._fence, self._announce = context.store, context.fence, context.reporter.announce
         self._identity, self._has_recorded_identity = run_identity, context.run.is_recorded
-        self._total_steps, self._keeps_best = total_steps, context.spec.evaluation.keep_best
+        self._total_steps, self._baseline, self._method = total_steps, baseline, context.spec.method
         self._checkpointer, self._file, self._trackers = checkpointer, file, trackers
         self._recent: deque[StepRecord] = deque(maxlen=_SPEED_WINDOW_STEPS)
         self._logged_at = -math.inf
@@ -116,7 +120,8 @@ class LeaderRecorder(Recorder):
     @property
     def progress(self) -> Progress:
         last = self._last
-        progress = Progress(step=last.step if last else 0, total_steps=self._total_steps, loss=last and last.loss)
+        step = last.step if last else self._identity.start_step
+        progress = Progress(step=step, total_steps=self._total_steps, loss=last and last.loss)
         progress.reward = last.reward if last else None
         if seconds := sum(record.seconds for record in self._recent):
             progress.tokens_per_second = round(sum(record.tokens for record in self._recent) / seconds)
@@ -126,41 +131,47 @@ class LeaderRecorder(Recorder):
     def close(self) -> None:
         """Rewrites metrics.jsonl, which drops any line from a stale writer that froze just after the fence check."""
         if self._recent:
-            self._rewrite()
-
-    def _rewrite(self) -> None:
-        with self._lock:
-            self._fence.check()
-            self._file.rewrite(self.history())
+            with self._lock:
+                self._fence.check()
+                self._file.rewrite(self.history())
 
     def _evaluation_status(self) -> Evaluated | None:
-        history, catalog = self.history(), self._checkpointer.catalog
+        history, baseline = self.history(), self._baseline
         if not (records := {record.step: record for record in evaluated_steps(history)}):
-            return None
-        latest = records[max(records)]
-        best = best_checkpoint(catalog.usable(self._checkpointer.newest), history) if self._keeps_best else None
+            return baseline and Evaluated(step=self._identity.start_step, baseline=baseline, **baseline.to_dict())
+        latest, best = records[max(records)], self._checkpointer.catalog.best(self._checkpointer.newest, history)
         return Evaluated(
             step=latest.step,
             loss=latest.eval_loss,
             accuracy=latest.eval_accuracy,
+            metrics=latest.eval_metrics or {},
+            baseline=baseline,
             best=best and best.saved_in(self._store),
             best_loss=best and records[best.step].eval_loss,
+            best_metrics=(best and records[best.step].eval_metrics) or {},
         )
 
-    def _publish_evaluation(self, record: StepRecord) -> None:
-        self._rewrite()
+    def _publish_evaluation(self, record: StepRecord, line_start: int) -> None:
+        self._fence.check()
+        if self._file.held > line_start:
+            # An earlier attempt has saved the step, and so written its line, without the evaluation.
+            self._file.rewrite(self.history())
+        elif self._file.is_due(has_evaluated=True):
+            self._file.catch_up(self._lines)
         self._trackers.record(record)
         self.evaluation = self._evaluation_status()
         self._announce(evaluation=self.evaluation)
-        shown = (f"{name} {value:.4f}" for name, value in record.to_dict().items() if name.startswith("eval"))
-        log.info("After step %d: %s.", record.step, ", ".join(shown))
+        figures = record.model_dump(by_alias=False, exclude_none=True)
+        log.info("After step %d: %s.", record.step, describe(figures, self._method))
 
-    def _publish(self, record: StepRecord) -> None:
-        if self._file.is_due:
+    def _publish(self, record: StepRecord, awaits_evaluation: bool) -> None:
+        if not self._has_recorded_identity:
             self._fence.check()
-            if not self._has_recorded_identity:
-                identity.record(self._store, self._identity)
-                self._has_recorded_identity = True
+            identity.record(self._store, self._identity)
+            self._has_recorded_identity = True
+        # The line of a step that is evaluated waits for that, so that the file is only ever appended to.
+        if self._file.is_due() and not awaits_evaluation:
+            self._fence.check()
             self._file.catch_up(self._lines)
         self._trackers.record(record)
         self._kept_seconds += record.seconds

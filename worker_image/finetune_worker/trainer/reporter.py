@@ -1,11 +1,14 @@
 """Tells the node agent what belongs in the job's status and events."""
 
+import logging
 from collections.abc import Callable
 
 from finetune_api.messages import MAX_MESSAGE_LENGTH, MAX_NOTICES, Notice
 from finetune_api.status import SavedCheckpoint
 from finetune_worker.run.result import Result
 from finetune_worker.storage.store import Store
+
+log = logging.getLogger(__name__)
 
 # One more notice points to the other warnings about the data, which leaves one for each of the three trackers.
 _DATA_NOTICES = MAX_NOTICES - 4
@@ -22,6 +25,10 @@ class Reporter:
         if len(self._notices) < MAX_NOTICES:
             self._notices.append(Notice(reason=reason, message=message[:MAX_MESSAGE_LENGTH]))
             self.announce(notices=list(self._notices))
+
+    def log_and_warn(self, reason: str, message: str) -> None:
+        log.warning("%s", message)
+        self.warn(reason, message)
 
     def warn_of_data(self, warnings: list[str]) -> None:
         for warning in warnings[:_DATA_NOTICES]:

@@ -2,20 +2,21 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
 
 from finetune_api.spec import Spec
 from finetune_api.what import Data, Model
 from finetune_worker.common import heartbeat
-from finetune_worker.common.errors import InvalidModel
+from finetune_worker.common.errors import InvalidData, InvalidModel
 from finetune_worker.data.chat_template import TemplateOrigin
-from finetune_worker.data.dataset import DataSummary
+from finetune_worker.data.dataset import Dataset, DataSummary
 from finetune_worker.data.discovery import FoundSource
+from finetune_worker.data.held_out_prompts import ANSWER_COLUMNS, HeldOutPrompt, PromptReader
 from finetune_worker.data.preparation import write_dataset
 from finetune_worker.data.sources import SourceReader
 from finetune_worker.data.tokenization import ExampleTokenizer
 from finetune_worker.models import loaders, stop_tokens
 from finetune_worker.models.files import ModelFiles
+from finetune_worker.rollout.built_in_metrics import NEED_NO_ANSWER
 from finetune_worker.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -34,19 +35,35 @@ def prepare(
     before_commit: Callable[[], None] = lambda: None,
 ) -> DataSummary:
     heartbeat.begin("tokenising the data")
-    if files.as_first_release:
-        log.warning(
-            "The tokens that this run began with are missing from %s, so they are made again. The run began under an "
-            "earlier release, which read some rows and templates differently, so its next steps may get other tokens "
-            "or rows. To go on with the same ones, restore that folder from a copy.",
-            store.uri("data"),
-        )
-    config, tokenizer = loaders.load_config(files), loaders.load_tokenizer(files)
-    stop_ids, last_turn_only = loaders.declared_stop_ids(files, tokenizer), spec.data.supervise == "last"
-    origin = _template_origin(spec.model, files)
-    example_tokenizer = ExampleTokenizer(tokenizer, stop_ids, spec.model.chat_template_args, last_turn_only, origin)
-    reader = SourceReader(spec.data, example_tokenizer, _max_length(spec.data, config, files), spec.method)
+    example_tokenizer = _example_tokenizer(spec, files)
+    reader = SourceReader(spec.data, example_tokenizer, _max_length(spec.data, files), spec.method)
     return write_dataset(spec.data, sources, example_tokenizer, reader, store, key, before_commit)
+
+
+def prepare_prompts(
+    spec: Spec, files: ModelFiles, sources: list[FoundSource], store: Store, key: str
+) -> list[HeldOutPrompt]:
+    """Makes the prompts for evaluation.metrics, of the held-out rows that `prepare` has stored."""
+    heartbeat.begin("reading the held-out prompts")
+    reader = PromptReader(spec.data, _example_tokenizer(spec, files), _max_length(spec.data, files), spec.method)
+    return reader.prompts(sources, Dataset(store, key, "eval"))
+
+
+def require_answers(spec: Spec, prompts: list[HeldOutPrompt]) -> None:
+    metrics = (metric.name for metric in spec.evaluation.metrics if metric.is_built_in)
+    metric = next((name for name in metrics if name not in NEED_NO_ANSWER), None)
+    unanswered = (prompt for prompt in prompts if prompt.expected is None and not prompt.expected_ids)
+    if metric and (prompt := next(unanswered, None)):
+        raise InvalidData(
+            f"{prompt.where}: the row has no answer for the metric {metric} to compare with. Put it in one of the "
+            f"columns {', '.join(ANSWER_COLUMNS)}, or name its column with columns: {{completion: NAME}}."
+        )
+
+
+def _example_tokenizer(spec: Spec, files: ModelFiles) -> ExampleTokenizer:
+    tokenizer, origin = loaders.load_tokenizer(files), _template_origin(spec.model, files)
+    stop_ids, last_turn_only = loaders.declared_stop_ids(files, tokenizer), spec.data.supervise == "last"
+    return ExampleTokenizer(tokenizer, stop_ids, spec.model.chat_template_args, last_turn_only, origin)
 
 
 def with_warnings(summary: DataSummary, spec: Spec, files: ModelFiles) -> DataSummary:
@@ -66,7 +83,8 @@ def _template_origin(model: Model, files: ModelFiles) -> TemplateOrigin:
     return TemplateOrigin(f"the template of {name}{' with its adapter' if files.adapter else ''}")
 
 
-def _max_length(data: Data, config: Any, files: ModelFiles) -> int | None:
+def _max_length(data: Data, files: ModelFiles) -> int | None:
+    config = loaders.load_config(files)
     context = loaders.context_length(config)
     if data.max_length and context and data.max_length > context and not getattr(config, "rope_parameters", None):
         raise InvalidModel(f"data.maxLength is {data.max_length}, but {files.source} has only {context} positions.")

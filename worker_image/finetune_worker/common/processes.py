@@ -1,0 +1,16 @@
+"""What Linux offers a process beyond the standard library. The process of the user's functions imports it too."""
+
+import ctypes
+import signal
+from pathlib import Path
+
+
+def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
+    """Has the kernel send this process a signal when its parent goes, even by SIGKILL."""
+    set_parent_death_signal = 1
+    ctypes.CDLL(None).prctl(set_parent_death_signal, by)
+
+
+def name_process(name: str) -> None:
+    """Forked processes all share one command line, so this is how `ps` tells them apart."""
+    Path("/proc/self/comm").write_text(name)

@@ -1,0 +1,157 @@
+"""The prompts of the held-out rows with their expected answers, which `evaluation.metrics` has the model answer.
+
+They are a file beside the tokenised data, and made apart from it, since the metrics may be added in mid-run.
+"""
+
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from finetune_api.what import Source
+from finetune_worker.common.errors import InvalidData
+from finetune_worker.data.columns import ABSENT, look_up
+from finetune_worker.data.dataset import Dataset
+from finetune_worker.data.discovery import FoundSource
+from finetune_worker.data.embedded import TypedNumber, turns_or_text
+from finetune_worker.data.formats import ExampleReader
+from finetune_worker.data.rows import BadRow, Chat, Completion, Example, PreferencePair, Prompt, Row
+from finetune_worker.data.sources import SourceReader
+from finetune_worker.run.checksums import verified, with_checksum
+from finetune_worker.storage.store import Store
+
+log = logging.getLogger(__name__)
+
+# A row that is only a prompt may have its answer in one of these columns.
+ANSWER_COLUMNS = ("expected", "completion", "output", "answer", "solution")
+_CONVERSATION_COLUMNS = ("messages", "conversations", "contents")
+
+
+@dataclass(frozen=True)
+class HeldOutPrompt:
+    # The row's file and line.
+    where: str
+    ids: list[int]
+    # The prompt as text, or as messages if the row has those.
+    prompt: Any
+    # The text of the row's last answer. It is None if the row has no answer, or one with tool calls.
+    expected: str | None
+    # The tokens that training would teach for that answer.
+    expected_ids: list[int]
+    columns: dict[str, Any]
+
+
+class PromptReader(SourceReader):
+    """Reads the same rows as for training, and remembers what the latest was made from."""
+
+    def _tokenize(self, columns: dict[str, Any] | BadRow, examples: ExampleReader) -> tuple[Example, Row]:
+        example, row = super()._tokenize(columns, examples)
+        self._latest = columns, example, row
+        return example, row
+
+    def prompts(self, sources: list[FoundSource], held_out: Dataset) -> list[HeldOutPrompt]:
+        """Returns a prompt for each held-out row, in their order."""
+        # The rows of data.eval are the last of those stored, so the training sources need not be read again.
+        read = [found for found in sources if found.split == "eval"] or sources
+        wanted = None if read is not sources else set(held_out.stored_indices)
+        made = [
+            self._prompt(found) if wanted is None or index in wanted else None
+            for index, found in enumerate(chain.from_iterable(map(self._once_for_each_row, read)))
+        ]
+        first = held_out.stored_rows - len(made)
+        chosen = [made[index - first] if index >= first >= 0 else None for index in held_out.stored_indices]
+        if None in chosen or (wanted is not None and first):
+            raise InvalidData(
+                "The held-out rows were tokenised by an earlier release, which read them differently, so "
+                "evaluation.metrics cannot be added to this run. Set it in a new job with continueFrom."
+            )
+        return list(filter(None, chosen))
+
+    def _once_for_each_row(self, found: FoundSource) -> Iterator[FoundSource]:
+        return (found for _ in self.rows(found))
+
+    def _prompt(self, found: FoundSource) -> HeldOutPrompt:
+        (record, example, row), where = self._latest, self.warnings.where
+        assert isinstance(record, dict)
+        columns = {name: value for name, value in record.items() if value is not NotImplemented}
+        if isinstance(example, PreferencePair):
+            example, row = example.chosen, row[:1]
+        if isinstance(example, Prompt):
+            prompt, expected = _prompt_alone(example, record, found.source)
+            return HeldOutPrompt(where, row[0].ids.tolist(), prompt, expected, [], columns)
+        if not isinstance(example, Chat | Completion):
+            raise InvalidData(
+                f"{where}: the row is plain text, so it has no prompt for evaluation.metrics to answer. "
+                "Hold out rows with a prompt and an answer, or remove evaluation.metrics."
+            )
+        ids, supervised = row[-1].ids, row[-1].supervised
+        start = int(np.flatnonzero(supervised[1:] & ~supervised[:-1])[-1]) + 1
+        prompt, expected = _prompt_and_answer(example, record, found.source)
+        return HeldOutPrompt(where, ids[:start].tolist(), prompt, expected, ids[start:].tolist(), columns)
+
+
+def _prompt_and_answer(example: Chat | Completion, record: dict[str, Any], source: Source) -> tuple[Any, str | None]:
+    if isinstance(example, Completion):
+        return example.prompt, example.completion
+    messages = example.messages
+    last = max(index for index, each in enumerate(messages) if each["role"] == "assistant" and each.get("weight", 1))
+    begun = example.prefill.text if example.prefill and example.prefill.turn == last else ""
+    before = [*messages[:last], *([{"role": "assistant", "content": begun}] if begun else [])]
+    expected = None if "tool_calls" in messages[last] else messages[last]["content"].removeprefix(begun)
+    return _in_shape_of_row(before, record, source), expected
+
+
+def _prompt_alone(example: Prompt, record: dict[str, Any], source: Source) -> tuple[Any, str | None]:
+    context = example.context
+    prompt = context if isinstance(context, str) else _in_shape_of_row(context.messages, record, source)
+    for value in (_cell(record, source, column) for column in ("prompt", *_CONVERSATION_COLUMNS)):
+        # The prompt of a whole conversation ends before its last answer.
+        if isinstance(turns := turns_or_text(value), list) and turns and isinstance(last := turns[-1], dict):
+            text = last.get("content", last.get("value"))
+            is_answer = last.get("role", last.get("from")) in ("assistant", "gpt", "model") and isinstance(text, str)
+            if is_answer and isinstance(context, Chat) and context.messages[-1]["role"] != "assistant":
+                return prompt, text
+    answer = next((cell for column in ANSWER_COLUMNS if (cell := _cell(record, source, column)) is not None), None)
+    if isinstance(answer, TypedNumber):
+        return prompt, answer.text
+    return prompt, answer if answer is None or isinstance(answer, str) else json.dumps(answer, default=str)
+
+
+def _in_shape_of_row(messages: list[dict[str, Any]], record: dict[str, Any], source: Source) -> Any:
+    """Returns the user's last text for a row whose prompt is text, even if a system prompt has made a chat of it."""
+    cells = {column: _cell(record, source, column) for column in ("prompt", "instruction", *_CONVERSATION_COLUMNS)}
+    is_text = "prompt" in source.templates or isinstance(turns_or_text(cells["prompt"] or cells["instruction"]), str)
+    is_mapped = not {"prompt", "instruction"}.isdisjoint([*source.columns, *source.templates])
+    if is_text and (is_mapped or not any(cells[column] for column in _CONVERSATION_COLUMNS)):
+        return next((each["content"] for each in reversed(messages) if each["role"] == "user"), "")
+    return [{key: value for key, value in each.items() if key != "weight"} for each in messages]
+
+
+def _cell(record: dict[str, Any], source: Source, column: str) -> Any:
+    value = look_up(record, source.columns.get(column, column))
+    return None if value is ABSENT else value
+
+
+def file_name(key: str) -> str:
+    return f"data/{key}-prompts.json"
+
+
+def write_prompts(store: Store, key: str, prompts: list[HeldOutPrompt]) -> None:
+    # A cell may hold what JSON cannot, such as a date.
+    content = json.loads(json.dumps([asdict(prompt) for prompt in prompts], default=str))
+    store.write(file_name(key), with_checksum({"prompts": content}, indent=None))
+
+
+def read_prompts(store: Store, key: str) -> list[HeldOutPrompt] | None:
+    """Returns None if they have not been made, or are damaged."""
+    try:
+        return [HeldOutPrompt(**fields) for fields in verified(store.read(file_name(key)))["prompts"]]
+    except FileNotFoundError:
+        return None
+    except ValueError:
+        log.warning("%s is damaged, so it is made again from its sources.", store.uri(file_name(key)))
+        return None

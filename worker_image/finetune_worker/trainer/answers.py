@@ -1,0 +1,96 @@
+"""evaluation.metrics: has the model answer the held-out prompts greedily, scores the answers and stores them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from finetune_worker.common import seeds
+from finetune_worker.common.errors import StorageUnavailable
+from finetune_worker.data.held_out_prompts import HeldOutPrompt, file_name, read_prompts
+from finetune_worker.methods.base import Method, Pause
+from finetune_worker.models.loaders import context_length, declared_stop_ids, load_tokenizer
+from finetune_worker.rollout.built_in_metrics import METRICS, Answer
+from finetune_worker.rollout.functions import FunctionClient
+from finetune_worker.rollout.sampler import Sampler, SamplingRequest
+from finetune_worker.rollout.shares import Shares
+from finetune_worker.run.evaluations import write_answers
+
+# A reasoning model's answer follows one of these.
+_REASONING_ENDS = ("</think>", "[/THINK]", "<|channel|>final<|message|>", "<channel|>")
+
+
+class AnswerEvaluator:
+    """Every rank must call the same methods in the same order."""
+
+    def __init__(self, method: Method, data_key: str) -> None:
+        run, model_spec = method.run, method.setup.model_spec
+        self._run, self._spec, self._leads = run, method.spec, method.group.leads
+        if (prompts := read_prompts(run.store, data_key)) is None:
+            raise StorageUnavailable(f"{run.store.uri(file_name(data_key))} has changed since the attempt began.")
+        self._prompts = prompts
+        self._own = [metric for metric in self._spec.evaluation.metrics if not metric.is_built_in]
+        self._functions = (
+            FunctionClient("metric", self._own, self._spec.failure_policy, run.user_code) if self._own else None
+        )
+        self._tokenizer = load_tokenizer(model_spec.files)
+        self._stop_ids = {*declared_stop_ids(model_spec.files, self._tokenizer), *run.turn_end_ids}
+        self._special_tokens = [
+            token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special
+        ]
+        self._context = max(context_length(model_spec.config) or 2**62, self._spec.data.max_length or 0)
+        self._policy, self._shares = method.policy_copy, Shares(method.group)
+        self._sampler = Sampler(self._policy.model, method.setup, self._stop_ids, temperature=0)
+
+    def run(self, step: int, pause: Pause) -> dict[str, float]:
+        """Returns the mean of each metric, the same on every rank."""
+        self._policy.refresh()
+        lines = self._shares.map(lambda own: self._answer(own, pause), self._prompts)
+        if self._leads:
+            self._run.fence.check()
+            write_answers(self._run.store, step, lines)
+        names = (metric.name for metric in self._spec.evaluation.metrics)
+        return {name: math.fsum(line["metrics"][name] for line in lines) / len(lines) for name in names}
+
+    def _answer(self, prompts: Sequence[HeldOutPrompt], pause: Pause) -> list[dict[str, Any]]:
+        limits = [min(self._spec.evaluation.max_new_tokens, self._context - len(prompt.ids)) for prompt in prompts]
+        # Prompts of like length share a batch, which saves padding. One that fills the context gets no answer.
+        order = sorted((index for index, limit in enumerate(limits) if limit > 0), key=lambda i: len(prompts[i].ids))
+        requests = [SamplingRequest(np.array(prompts[index].ids, np.int32), limits[index], 0) for index in order]
+        generated = dict(zip(order, self._sampler.sample(requests, pause), strict=True))
+        return [self._score(prompt, generated.get(index, [])) for index, prompt in enumerate(prompts)]
+
+    def _score(self, prompt: HeldOutPrompt, ids: list[int]) -> dict[str, Any]:
+        """Returns the answer's line for the run folder."""
+        raw, taught = self._decode(ids), self._decode(prompt.expected_ids)
+        answer, expected = self._without_reasoning(raw, prompt), self._without_reasoning(taught, prompt)
+        if prompt.expected is not None:
+            expected = Answer(prompt.expected, expected.with_special_tokens or prompt.expected)
+        elif prompt.expected_ids:
+            expected = Answer(expected.text, expected.with_special_tokens, has_tool_calls=True)
+        expected_text = expected.text if prompt.expected is not None or prompt.expected_ids else None
+        built_in = (metric.name for metric in self._spec.evaluation.metrics if metric.is_built_in)
+        values = {name: float(METRICS[name](answer, expected)) for name in built_in}
+        if self._functions:
+            arguments = {"expected": expected_text, "raw_completion": raw, **prompt.columns}
+            arguments |= {"prompt": prompt.prompt, "completion": answer.text}
+            seed = seeds.derive("metric", self._spec.training.seed, *prompt.ids)
+            own = self._functions.call_each(arguments, prompt.where, seed)
+            values |= {metric.name: value for metric, value in zip(self._own, own, strict=True)}
+        line = {"row": prompt.where, "prompt": prompt.prompt, "expected": expected_text, "completion": answer.text}
+        line |= {"rawCompletion": raw} if raw != answer.text else {}
+        return line | {"metrics": values} | ({} if ids and ids[-1] in self._stop_ids else {"cutOff": True})
+
+    def _decode(self, ids: list[int]) -> str:
+        without_stop = ids[:-1] if ids and ids[-1] in self._stop_ids else ids
+        return self._tokenizer.decode(without_stop, clean_up_tokenization_spaces=False)
+
+    def _without_reasoning(self, text: str, prompt: HeldOutPrompt) -> Answer:
+        """Reasoning stays only if the row has it in the text of its answer, with which this one is compared."""
+        for end in _REASONING_ENDS:
+            text = text if end in (prompt.expected or "") else text.rpartition(end)[2]
+        plain = text
+        for token in self._special_tokens:
+            plain = plain if token in (prompt.expected or "") else plain.replace(token, "")
+        return Answer(plain, text)
