@@ -160,7 +160,8 @@ def test_a_metric_that_raises_costs_no_step_and_a_resume_keeps_the_baseline(make
     assert (ended.report.evaluation.step, ended.report.evaluation.baseline.metrics) == (0, {"late": 1})
     assert (len(trial.metrics), ended.report.checkpoint.step) == (8, 8)
     (tmp_path / "held-out.jsonl").unlink()
-    report = trial.finish(evaluation={"metrics": [EXACT]}, assignment={"run_id": ended.report.run_id}).report
+    trial.settings["evaluation"]["metrics"] = [EXACT]
+    report = trial.finish(assignment={"run_id": ended.report.run_id}).report
     assert report.evaluation.baseline.loss == pytest.approx(ended.report.evaluation.baseline.loss)
     assert trial.metrics[-1]["evalMetrics"] == {"exactMatch": 0}
 

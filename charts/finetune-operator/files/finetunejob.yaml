@@ -1205,6 +1205,9 @@ spec:
               workerImage:
                 type: string
                 description: The operator's default image, which the job keeps once it has finished a step. The pods use it unless `workers.image` is set.
+              platform:
+                type: string
+                description: The chart's settings for this job's pods as JSON, unless all are defaults. The client builds its pod for moving files from them, since a job's owner cannot read the chart.
               startTime:
                 format: date-time
                 type: string
@@ -1658,31 +1661,31 @@ spec:
         x-kubernetes-validations:
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.model) == has(oldSelf.spec.model) && (!has(self.spec.model) || self.spec.model == oldSelf.spec.model))'
           fieldPath: .spec.model
-          message: spec.model is fixed because training has begun; to train something else, use a new job name
+          message: spec.model is fixed because training has begun; to train something else, use a new job name, with continueFrom to go on from this job's checkpoint
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.data) == has(oldSelf.spec.data) && (!has(self.spec.data) || self.spec.data == oldSelf.spec.data))'
           fieldPath: .spec.data
-          message: spec.data is fixed because training has begun; to train something else, use a new job name
+          message: spec.data is fixed because training has begun; to train something else, use a new job name, with continueFrom to go on from this job's checkpoint
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.method) == has(oldSelf.spec.method) && (!has(self.spec.method) || self.spec.method == oldSelf.spec.method))'
           fieldPath: .spec.method
-          message: spec.method is fixed because training has begun; to train something else, use a new job name
+          message: spec.method is fixed because training has begun; to train something else, use a new job name, with continueFrom to go on from this job's checkpoint
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.dpo) == has(oldSelf.spec.dpo) && (!has(self.spec.dpo) || self.spec.dpo == oldSelf.spec.dpo))'
           fieldPath: .spec.dpo
-          message: spec.dpo is fixed because training has begun; to train something else, use a new job name
+          message: spec.dpo is fixed because training has begun; to train something else, use a new job name, with continueFrom to go on from this job's checkpoint
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.grpo) == has(oldSelf.spec.grpo) && (!has(self.spec.grpo) || self.spec.grpo == oldSelf.spec.grpo))'
           fieldPath: .spec.grpo
-          message: spec.grpo is fixed because training has begun; to train something else, use a new job name
+          message: spec.grpo is fixed because training has begun; to train something else, use a new job name, with continueFrom to go on from this job's checkpoint
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.lora) == has(oldSelf.spec.lora) && (!has(self.spec.lora) || self.spec.lora == oldSelf.spec.lora))'
           fieldPath: .spec.lora
-          message: spec.lora is fixed because training has begun; to train something else, use a new job name
+          message: spec.lora is fixed because training has begun; to train something else, use a new job name, with continueFrom to go on from this job's checkpoint
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.training) == has(oldSelf.spec.training) && (!has(self.spec.training) || self.spec.training == oldSelf.spec.training))'
           fieldPath: .spec.training
-          message: spec.training is fixed because training has begun; to train something else, use a new job name
+          message: spec.training is fixed because training has begun; to train something else, use a new job name, with continueFrom to go on from this job's checkpoint
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.storage) == has(oldSelf.spec.storage) && (!has(self.spec.storage) || self.spec.storage == oldSelf.spec.storage))'
           fieldPath: .spec.storage
-          message: spec.storage is fixed because training has begun; to train something else, use a new job name
+          message: spec.storage is fixed because training has begun; to train something else, use a new job name, with continueFrom to go on from this job's checkpoint
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.continueFrom) == has(oldSelf.spec.continueFrom) && (!has(self.spec.continueFrom) || self.spec.continueFrom == oldSelf.spec.continueFrom))'
           fieldPath: .spec.continueFrom
-          message: spec.continueFrom is fixed because training has begun; to train something else, use a new job name
+          message: spec.continueFrom is fixed because training has begun; to train something else, use a new job name, with continueFrom to go on from this job's checkpoint
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.runId) || (has(self.spec.code) == has(oldSelf.spec.code) && (!has(self.spec.code) || self.spec.code == oldSelf.spec.code))'
           fieldPath: .spec.code
-          message: spec.code is fixed because training has begun; to train something else, use a new job name
+          message: spec.code is fixed because training has begun; to train something else, use a new job name, with continueFrom to go on from this job's checkpoint

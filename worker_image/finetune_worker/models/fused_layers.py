@@ -21,6 +21,12 @@ _ADAPTER = "default"
 
 
 def fuse(model: torch.nn.Module, dtype: torch.dtype) -> Counter[str]:
+    """Does what `fuse_layers` does, and fuses the rotary embedding of every model of this family in the process."""
+    replace_apply_rotary_pos_emb(model, _apply_rotary_pos_emb)
+    return fuse_layers(model, dtype)
+
+
+def fuse_layers(model: torch.nn.Module, dtype: torch.dtype) -> Counter[str]:
     """Replaces the layers that have a fused form, and counts them by kind. Matrix products run in `dtype`."""
     fused: Counter[str] = Counter()
     # Sharded engines gather each decoder layer whole, so inside one a weight can be read without calling its module.
@@ -29,7 +35,6 @@ def fuse(model: torch.nn.Module, dtype: torch.dtype) -> Counter[str]:
             if matches(module):
                 module.forward = partial(forward, module, dtype)
                 fused[name] += 1
-    replace_apply_rotary_pos_emb(model, _apply_rotary_pos_emb)
     return fused
 
 

@@ -31,7 +31,8 @@ class PolicyCopy:
             if weight.dtype == _dtype_to_run(weight, self._setup)
         }
         self.model, self._weights = _whole_model(self._setup, shared)
-        fused_layers.fuse(self.model, self._setup.dtype)
+        # Only this copy's own layers are fused, since making it must not change how the engine's model rounds.
+        fused_layers.fuse_layers(self.model, self._setup.dtype)
 
         # These tensors train and are not shared, so each shard is broadcast by one of the ranks that hold it.
         shapes = {
