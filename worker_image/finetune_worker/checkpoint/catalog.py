@@ -85,9 +85,6 @@ class CheckpointCatalog:
         names = (name for name in list_checkpoints(self._store) if name <= newest and name not in self.damaged)
         return [name for name in names if self._store.exists(name.manifest)]
 
-    def best(self, newest: CheckpointName, history: bytes) -> CheckpointName | None:
-        return self._retention.best(self.usable(newest), history)
-
     def prune(self, newest: CheckpointName, history: bytes) -> None:
         # Any other folder may be one that another rank of this attempt is still writing.
         settled = [

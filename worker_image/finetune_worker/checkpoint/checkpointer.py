@@ -47,7 +47,7 @@ class Checkpointer:
     ) -> None:
         """`state` gives this rank's live shards. Rank 0 calls `on_commit` in the thread that wrote the checkpoint."""
         self._store, self._fence, self._group, self._identity = store, fence, group, run_identity
-        self.catalog, self._shapes = catalog, catalog.shapes
+        self.catalog, self._shapes, self._retention = catalog, catalog.shapes, retention
         self._state, self._announce, self._on_commit = state, announce, on_commit
         self._every_seconds, self._periods = retention.spec.checkpoint.every_seconds, retention.save_intervals
         self._collectives = HostCollectives()
@@ -64,6 +64,9 @@ class Checkpointer:
     def newest(self) -> CheckpointName:
         assert self._newest, "nothing has been loaded or saved"
         return self._newest
+
+    def best(self, history: bytes) -> CheckpointName | None:
+        return self._retention.best(self.catalog.usable(self._newest), history) if self._newest else None
 
     def restore(self, expected: bool) -> CheckpointReader | None:
         """Fills the state from the newest checkpoint that is whole. None means that the run has none yet."""

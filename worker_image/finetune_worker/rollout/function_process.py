@@ -16,7 +16,6 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
-from functools import reduce
 from multiprocessing.connection import Connection
 from numbers import Real
 from pathlib import Path
@@ -57,7 +56,9 @@ class UserFunction:
             if not f"{module_name}.".startswith(f"{error.name}."):
                 raise
             raise FunctionError(f"has no module {module_name} in code.path or among the installed packages") from None
-        function = reduce(lambda parent, name: getattr(parent, name, None), path.split("."), module)
+        function: Any = module
+        for name in path.split("."):
+            function = getattr(function, name, None)
         if not callable(function):
             raise FunctionError(f"has no function {path} in {getattr(module, '__file__', None) or module_name}")
         return cls(function)
@@ -115,7 +116,7 @@ def _describe(error: BaseException, source_name: str, code: Path | None) -> str:
     return f"raised {type(error).__name__}{where} ({said}{hint})"
 
 
-def main(kind: str, descriptor: str, code: str | None = None) -> None:
+def main(kind: str, descriptor: str, code: str) -> None:
     # The rank finishes its step after such a signal. Ignoring them would pass on to whatever a function starts.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)

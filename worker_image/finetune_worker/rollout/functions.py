@@ -43,7 +43,7 @@ class FunctionClient:
         self._limit = min((policy.reward_timeout_seconds, "rewardTimeoutSeconds"), hang)
         self._connection, theirs = Pipe()
         with theirs:
-            arguments = (kind, str(theirs.fileno()), *([code.folder] if code.folder else []))
+            arguments = [kind, str(theirs.fileno()), str(code.folder or "")]
             self._process = subprocess.Popen(
                 [code.python, "-P", "-u", "-m", "finetune_worker.rollout.function_process", *arguments],
                 stdin=subprocess.DEVNULL,

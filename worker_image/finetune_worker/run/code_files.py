@@ -37,7 +37,7 @@ class CodeFiles:
 
     @classmethod
     def from_source(cls, path: str, inputs: Inputs) -> "CodeFiles":
-        location, contents, size = inputs.resolve(path), {}, 0
+        location, contents, size = inputs.resolve(path), dict[str, bytes](), 0
         try:
             names = _in_bucket(path, inputs) if location.startswith(SCHEME) else names_of_code(Path(location))
             for name in names:

@@ -138,8 +138,9 @@ class LeaderRecorder(Recorder):
     def _evaluation_status(self) -> Evaluated | None:
         history, baseline = self.history(), self._baseline
         if not (records := {record.step: record for record in evaluated_steps(history)}):
-            return baseline and Evaluated(step=self._identity.start_step, baseline=baseline, **baseline.to_dict())
-        latest, best = records[max(records)], self._checkpointer.catalog.best(self._checkpointer.newest, history)
+            step = self._identity.start_step
+            return Evaluated(step=step, baseline=baseline, **baseline.to_dict()) if baseline else None
+        latest, best = records[max(records)], self._checkpointer.best(history)
         return Evaluated(
             step=latest.step,
             loss=latest.eval_loss,

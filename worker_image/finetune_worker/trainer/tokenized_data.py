@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import Any
 
 from finetune_api.spec import Spec
 from finetune_api.what import Data, Model
@@ -33,10 +34,12 @@ def prepare(
     store: Store,
     key: str,
     before_commit: Callable[[], None] = lambda: None,
+    tokenizer: Any = None,
 ) -> DataSummary:
+    """`tokenizer` is the model's, if the caller has already loaded it."""
     heartbeat.begin("tokenising the data")
-    example_tokenizer = _example_tokenizer(spec, files)
-    reader = SourceReader(spec.data, example_tokenizer, _max_length(spec.data, files), spec.method)
+    max_length, example_tokenizer = _max_length(spec.data, files), _example_tokenizer(spec, files, tokenizer)
+    reader = SourceReader(spec.data, example_tokenizer, max_length, spec.method)
     return write_dataset(spec.data, sources, example_tokenizer, reader, store, key, before_commit)
 
 
@@ -60,8 +63,9 @@ def require_answers(spec: Spec, prompts: list[HeldOutPrompt]) -> None:
         )
 
 
-def _example_tokenizer(spec: Spec, files: ModelFiles) -> ExampleTokenizer:
-    tokenizer, origin = loaders.load_tokenizer(files), _template_origin(spec.model, files)
+def _example_tokenizer(spec: Spec, files: ModelFiles, tokenizer: Any = None) -> ExampleTokenizer:
+    tokenizer = loaders.load_tokenizer(files) if tokenizer is None else tokenizer
+    origin = _template_origin(spec.model, files)
     stop_ids, last_turn_only = loaders.declared_stop_ids(files, tokenizer), spec.data.supervise == "last"
     return ExampleTokenizer(tokenizer, stop_ids, spec.model.chat_template_args, last_turn_only, origin)
 
