@@ -113,7 +113,7 @@ def test_reasoning_and_the_form_of_a_tool_call_do_not_spoil_a_right_answer(make_
     calls = "{% for c in m.tool_calls %}<call>{{ c.function | tojson }}</call>{% endfor %}"
     thought = "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}"
     model = tiny_model(template=CHAT_TEMPLATE.replace("{{ m.content }}", f"{thought}{{{{ m.content }}}}{calls}"))
-    call = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
+    call = {"type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
     replies = {"a": {"content": "yes", "reasoning_content": "hm"}, "b": {"content": "", "tool_calls": [call]}}
     rows = [
         {"messages": [{"role": "user", "content": text}, {"role": "assistant", **reply}]}
@@ -126,6 +126,22 @@ def test_reasoning_and_the_form_of_a_tool_call_do_not_spoil_a_right_answer(make_
     assert report.evaluation.metrics == {"exactMatch": 1, "toolCallMatch": 1}
     assert report.evaluation.baseline.metrics == {"exactMatch": 0, "toolCallMatch": 0.5}
     assert answers(trial, 200)[0]["rawCompletion"] == "<think>hm</think>yes"
+
+    data = {"eval": [{"path": str(path)}]}
+    rewarded = make_trial(
+        trial.folder / "model", path, data=data, evaluation=evaluation, training={"maxSteps": 1}, **GRPO
+    )
+    assert rewarded.finish().report.evaluation.baseline.metrics == {"exactMatch": 1, "toolCallMatch": 1}
+
+
+@pytest.mark.matrix
+def test_a_raw_completion_may_spell_its_stop_token(make_trial, tmp_path):
+    source = {
+        "path": str(write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b<|end|>"}])),
+        "raw": True,
+    }
+    trial = make_trial(data={"train": [source], "eval": [source]}, evaluation={"metrics": [EXACT]}, training=BY_HEART)
+    assert trial.finish().report.evaluation.metrics == {"exactMatch": 1}
 
 
 def test_the_metric_picks_the_best_checkpoint_and_can_be_added_in_mid_run(make_trial, tmp_path, tiny_model):
@@ -167,6 +183,7 @@ def test_a_metric_that_raises_costs_no_step_and_a_resume_keeps_the_baseline(make
 
 
 REWARD = {"rewards": [{"name": "long", "source": "reward = lambda completion: len(completion)"}], "maxNewTokens": 4}
+GRPO = {"method": "grpo", "grpo": REWARD}
 ASKED = [{"role": "user", "content": "a"}]
 
 
@@ -174,15 +191,30 @@ ASKED = [{"role": "user", "content": "a"}]
     ("spec", "row", "shown"),
     [
         in_matrix({"method": "dpo"}, pairs(1)[0], (pairs(1)[0]["prompt"], pairs(1)[0]["chosen"]), id="dpo"),
-        first_of_kind({"method": "grpo", "grpo": REWARD}, {"prompt": "a", "answer": 7}, ("a", "7"), id="grpo"),
+        first_of_kind(GRPO, {"prompt": "a", "answer": 7}, ("a", "7"), id="grpo"),
         in_matrix(
-            {"method": "grpo", "grpo": REWARD},
+            GRPO,
             {"messages": [*ASKED, {"role": "assistant", "content": "b"}]},
             (ASKED, "b"),
             id="grpo-conversation",
         ),
+        in_matrix(
+            GRPO,
+            {"prompt": ASKED, "completion": [{"role": "assistant", "content": "4"}]},
+            (ASKED, "4"),
+            id="grpo-turns",
+        ),
+        in_matrix(
+            GRPO,
+            {"messages": [*ASKED, {"role": "assistant", "content": "b"}, *ASKED], "answer": "c"},
+            ([*ASKED, {"role": "assistant", "content": "b"}, *ASKED], "c"),
+            id="grpo-earlier-answer",
+        ),
+        in_matrix(
+            {}, {"prompt": "a", "completion": "<think>hm</think>\n\n{}"}, ("a", "{}"), id="reasoning-in-the-text"
+        ),
         in_matrix({}, {"instruction": "a", "input": "b", "output": "c"}, ("a\n\nb", "c"), id="alpaca"),
-        in_matrix({"method": "grpo", "grpo": REWARD}, {"prompt": "a"}, "has no answer for the metric", id="no-answer"),
+        in_matrix(GRPO, {"prompt": "a"}, "has no answer for the metric", id="no-answer"),
         in_matrix({}, {"text": "a b c"}, "line 1: the row is plain text", id="text"),
     ],
 )

@@ -9,7 +9,7 @@ import pytest
 from tests.releases.release import RELEASES
 from tests.releases.test_run_folders import files_in, trial_on
 from tests.support.cases import ENGINE_MODULES, first_of_kind, in_matrix
-from tests.support.models import chats, pairs, prompts, write_rows
+from tests.support.models import CHAT_TEMPLATE, chats, pairs, prompts, write_rows
 from tests.support.trial import send
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.preload(*ENGINE_MODULES)]
@@ -156,6 +156,30 @@ def test_the_same_data_counts_its_epochs_from_the_parents_start_and_a_job_is_fou
 def test_what_cannot_be_continued_is_refused_with_the_reason(trial_of, parent, edits, words):
     outcome = trial_of(6, parent, lora={}).attempt(**edits).outcome
     assert (outcome.reason, words in outcome.message) == ("InvalidParent", True), outcome
+
+
+@pytest.mark.matrix
+def test_a_corrected_template_is_used_and_rows_that_the_parent_saw_are_pointed_out(trial_of, tmp_path):
+    (template := tmp_path / "t.jinja").write_text(CHAT_TEMPLATE)
+    model = {"model": {"chatTemplateFrom": {"path": str(template)}}}
+    first = finished(trial_of(1), **model)
+    template.write_text(f"Be brief. {CHAT_TEMPLATE}")
+    second = trial_of(2, first, data={"evalFraction": 0.2})
+    (notice,) = second.finish(**model).report.notices
+    assert "The parent has trained on rows that this job holds out" in notice.message
+    assert (second.folder / "model/chat_template.jinja").read_text().startswith("Be brief.")
+
+
+@pytest.mark.matrix
+def test_a_parent_whose_storage_is_mounted_elsewhere_lends_its_model_and_data(make_trial, tiny_model, tmp_path):
+    first = make_trial("base", "rows.jsonl", training={"maxSteps": 1})
+    shutil.copytree(tiny_model(), first.storage / "base")
+    write_rows(first.storage / "rows.jsonl", chats(9))
+    first.finish()
+    first.storage.rename(tmp_path / "mount")
+    second = make_trial("base", "rows.jsonl", continueFrom={"path": str(tmp_path / "mount/trial")})
+    second.run_until(3)
+    assert second.finish().report.progress.step == 8
 
 
 @pytest.mark.matrix

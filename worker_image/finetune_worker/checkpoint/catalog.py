@@ -10,6 +10,7 @@ from finetune_worker.checkpoint.writer import RankFile
 from finetune_worker.distributed.tensor_shards import Shape
 from finetune_worker.run.checksums import checksum
 from finetune_worker.run.history import HistoryWriter
+from finetune_worker.run.identity import Identity
 from finetune_worker.run.manifest import CheckpointName, Manifest, StoredFile, StoredTensor, list_checkpoints
 from finetune_worker.run.retention import Retention
 from finetune_worker.storage.fence import Fence
@@ -32,10 +33,12 @@ class SavedTrainState:
 
 class CheckpointCatalog:
     def __init__(
-        self, store: Store, fence: Fence, run_id: str, shapes: Mapping[str, Shape], retention: Retention
+        self, store: Store, fence: Fence, run: Identity, shapes: Mapping[str, Shape], retention: Retention
     ) -> None:
-        self._store, self._fence, self._run_id, self.shapes = store, fence, run_id, shapes
-        self._retention, self._history = retention, HistoryWriter(store)
+        self._store, self._fence, self._run_id, self.shapes = store, fence, run.run_id, shapes
+        self._retention = retention
+        # The first release can still open its own runs, and would take a checkpoint's last lines for all of them.
+        self._history = None if run.is_of_first_release else HistoryWriter(store)
         self.damaged: set[CheckpointName] = set()
 
     def complete(self) -> list[CheckpointName]:
@@ -52,7 +55,7 @@ class CheckpointCatalog:
         self, name: CheckpointName, train_state: SavedTrainState, rank_files: Sequence[RankFile], history_file: str
     ) -> None:
         self._fence.check()
-        segments, last_lines = self._history.write(train_state.history)
+        segments, last_lines = self._history.write(train_state.history) if self._history else ([], train_state.history)
         self._store.write(f"{name.folder}/{history_file}", last_lines)
         size = len(last_lines)
         manifest = Manifest(

@@ -6,7 +6,8 @@ They are a file beside the tokenised data, and made apart from it, since the met
 import json
 import logging
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -21,13 +22,14 @@ from finetune_worker.data.embedded import TypedNumber, turns_or_text
 from finetune_worker.data.formats import ExampleReader
 from finetune_worker.data.rows import BadRow, Chat, Completion, Example, PreferencePair, Prompt, Row
 from finetune_worker.data.sources import SourceReader
+from finetune_worker.data.warnings import DataWarnings
 from finetune_worker.run.checksums import verified, with_checksum
 from finetune_worker.storage.store import Store
 
 log = logging.getLogger(__name__)
 
 # A row that is only a prompt may have its answer in one of these columns.
-ANSWER_COLUMNS = ("expected", "completion", "output", "answer", "solution")
+ANSWER_COLUMNS = ("completion", "output", "expected", "answer", "solution")
 _CONVERSATION_COLUMNS = ("messages", "conversations", "contents")
 
 
@@ -72,6 +74,8 @@ class PromptReader(SourceReader):
         return list(filter(None, chosen))
 
     def _once_for_each_row(self, found: FoundSource) -> Iterator[FoundSource]:
+        # A prompt's row may also be one for sft, and then has its answer where that format has.
+        self._as_sft = ExampleReader(found.source.model_copy(update={"format": "auto"}), found.field, DataWarnings())
         return (found for _ in self.rows(found))
 
     def _prompt(self, found: FoundSource) -> HeldOutPrompt:
@@ -81,8 +85,10 @@ class PromptReader(SourceReader):
         if isinstance(example, PreferencePair):
             example, row = example.chosen, row[:1]
         if isinstance(example, Prompt):
-            prompt, expected = _prompt_alone(example, record, found.source)
-            return HeldOutPrompt(where, row[0].ids.tolist(), prompt, expected, [], columns)
+            if not (answered := self._with_own_answer(example, record)):
+                prompt, expected = _prompt_alone(example, record, found.source)
+                return HeldOutPrompt(where, row[0].ids.tolist(), prompt, expected, [], columns)
+            example, row = answered
         if not isinstance(example, Chat | Completion):
             raise InvalidData(
                 f"{where}: the row is plain text, so it has no prompt for evaluation.metrics to answer. "
@@ -92,6 +98,20 @@ class PromptReader(SourceReader):
         start = int(np.flatnonzero(supervised[1:] & ~supervised[:-1])[-1]) + 1
         prompt, expected = _prompt_and_answer(example, record, found.source)
         return HeldOutPrompt(where, ids[:start].tolist(), prompt, expected, ids[start:].tolist(), columns)
+
+    def _with_own_answer(self, prompt: Prompt, record: dict[str, Any]) -> tuple[Example, Row] | None:
+        with suppress(BadRow):
+            example = self._as_sft.read(record)
+            if isinstance(example, Chat):
+                # The conversation has to end with the answer to this very prompt.
+                asked = len(prompt.context.messages) if isinstance(prompt.context, Chat) else 1
+                end = asked if example.prefill else asked + 1
+                if len(example.messages) < end or example.messages[end - 1]["role"] != "assistant":
+                    return None
+                example = replace(example, messages=example.messages[:end])
+            if isinstance(example, Chat | Completion):
+                return example, self._example_tokenizer.tokenize(example, DataWarnings())
+        return None
 
 
 def _prompt_and_answer(example: Chat | Completion, record: dict[str, Any], source: Source) -> tuple[Any, str | None]:
@@ -108,13 +128,6 @@ def _prompt_and_answer(example: Chat | Completion, record: dict[str, Any], sourc
 def _prompt_alone(example: Prompt, record: dict[str, Any], source: Source) -> tuple[Any, str | None]:
     context = example.context
     prompt = context if isinstance(context, str) else _in_shape_of_row(context.messages, record, source)
-    for value in (_cell(record, source, column) for column in ("prompt", *_CONVERSATION_COLUMNS)):
-        # The prompt of a whole conversation ends before its last answer.
-        if isinstance(turns := turns_or_text(value), list) and turns and isinstance(last := turns[-1], dict):
-            text = last.get("content", last.get("value"))
-            is_answer = last.get("role", last.get("from")) in ("assistant", "gpt", "model") and isinstance(text, str)
-            if is_answer and isinstance(context, Chat) and context.messages[-1]["role"] != "assistant":
-                return prompt, text
     answer = next((cell for column in ANSWER_COLUMNS if (cell := _cell(record, source, column)) is not None), None)
     if isinstance(answer, TypedNumber):
         return prompt, answer.text
@@ -142,7 +155,7 @@ def file_name(key: str) -> str:
 
 def write_prompts(store: Store, key: str, prompts: list[HeldOutPrompt]) -> None:
     # A cell may hold what JSON cannot, such as a date.
-    content = json.loads(json.dumps([asdict(prompt) for prompt in prompts], default=str))
+    content = json.loads(json.dumps(list(map(vars, prompts)), default=str))
     store.write(file_name(key), with_checksum({"prompts": content}, indent=None))
 
 

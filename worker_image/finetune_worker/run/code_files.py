@@ -18,7 +18,7 @@ FOLDER = "code"
 _INDEX = "code.json"
 MAX_BYTES, MAX_FILES = 256 * 2**20, 10_000
 # A folder that has one of these is a virtual environment or a run folder.
-_FOREIGN_FOLDER_MARKS = ("pyvenv.cfg", "conda-meta", "run.json", "writers/1.json")
+_FOREIGN_FOLDER_MARKS = ("pyvenv.cfg", "conda-meta/history", "run.json", "writers/1.json")
 _OWN_FOLDER = "Keep the code in a folder of its own, and name that in code.path."
 
 
@@ -91,7 +91,11 @@ def names_of_code(folder: Path) -> Iterator[str]:
 
 
 def _in_bucket(path: str, inputs: Inputs) -> list[str]:
-    return sorted(name for name in inputs.files_below(path) if all(map(_is_wanted, PurePosixPath(name).parts)))
+    names = [name for name in inputs.files_below(path) if all(map(_is_wanted, PurePosixPath(name).parts))]
+    foreign = tuple(
+        name.removesuffix(mark) for name in names for mark in _FOREIGN_FOLDER_MARKS if name.endswith(f"/{mark}")
+    )
+    return sorted(name for name in names if not name.startswith(foreign))
 
 
 def _is_wanted(name: str) -> bool:

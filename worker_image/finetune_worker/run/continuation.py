@@ -2,16 +2,23 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from finetune_api.spec import Spec
 from finetune_worker.common import heartbeat
-from finetune_worker.common.errors import InvalidParent, RunMismatch
+from finetune_worker.common.errors import InvalidParent, RunMismatch, WaitingForJob
 from finetune_worker.run import identity
 from finetune_worker.run.checkpoint_files import CheckpointFiles, CopiedCheckpoint, Located
 from finetune_worker.run.identity import Fork, Identity
-from finetune_worker.run.manifest import MANIFEST_FILE, CheckpointName, CorruptCheckpoint, complete_checkpoints
+from finetune_worker.run.manifest import (
+    MANIFEST_FILE,
+    CheckpointName,
+    CorruptCheckpoint,
+    Manifest,
+    complete_checkpoints,
+)
 from finetune_worker.storage.paths import Inputs
 from finetune_worker.storage.store import Store
 
@@ -37,7 +44,8 @@ class ParentRun:
     checkpoint: CheckpointName
 
     @classmethod
-    def find(cls, spec: Spec, inputs: Inputs) -> "ParentRun":
+    def find(cls, spec: Spec, inputs: Inputs, may_wait: bool = False) -> "ParentRun":
+        """With `may_wait`, a job that has no checkpoint is taken for one that is yet to be created or to save."""
         assert spec.continue_from
         given, store = spec.continue_from, inputs.continued_folder()
         field = f"continueFrom.job {given.job}" if given.job else f"continueFrom.path {given.path}"
@@ -50,12 +58,14 @@ class ParentRun:
                 f"{field}: {store.uri(identity.FILE)} is missing, damaged or from a newer release. "
                 "Name a run folder, which has that file and checkpoints/."
             ) from None
+        names = complete_checkpoints(store) if recorded else []
+        if may_wait and given.job and not names:
+            raise WaitingForJob(f"{field} has no checkpoint in {store.uri()}. This job starts when it has one.")
         if not recorded:
             raise InvalidParent(
                 f"{field}: there is no run that has finished a step (looked for {store.uri(identity.FILE)}). "
                 "Name a run folder, or a job with the same storage."
             )
-        names = complete_checkpoints(store)
         if not (chosen := next((name for name in names if given.step in (None, name.step)), None)):
             steps = ", ".join(map(str, sorted({name.step for name in names})))
             problem = f"has checkpoints of these steps only: {steps}" if steps else "has no complete checkpoint"
@@ -91,17 +101,33 @@ class ParentRun:
         return fork
 
     def copy_into(self, store: Store, fork: Fork) -> None:
-        log.info("Copying step %d of %s.", fork.step, self.store.uri())
-        store.remove(FOLDER)
         self._copy(self.checkpoint, store, START)
         if fork.reference == "inherited" and (reference := reference_of(self.identity.fork)):
             self._copy(reference, store, REFERENCE)
+        else:
+            store.remove(REFERENCE.folder)
+
+    def has_trained_on_held_out_rows(self, spec: Spec, current: Identity) -> bool:
+        """Goes by whole files. `evalFraction` picks rows by their tokens, so other settings hold other rows out."""
+        trained = set(self.identity.data_fingerprints[: len(self.spec.data.train)])
+        train, held_out = (
+            current.data_fingerprints[: len(spec.data.train)],
+            current.data_fingerprints[len(spec.data.train) :],
+        )
+        splits_otherwise = spec.data.eval_fraction and _split(spec, current) != _split(self.spec, self.identity)
+        return not trained.isdisjoint(train if splits_otherwise else held_out)
 
     def _copy(self, name: Located, store: Store, copy: CopiedCheckpoint) -> None:
         try:
             with heartbeat.during("copying the parent's checkpoint"):
                 source = CheckpointFiles(self.store, name)
                 files = {file: stored for file, stored in source.manifest.files.items() if not file.endswith(".jsonl")}
+                manifest = source.manifest.model_copy(update={"files": files, "history": []})
+                if _has_copy(store, copy, manifest):
+                    return
+                log.info("Copying %s.", self.store.uri(name.folder))
+                store.remove(f"{copy.folder}/{MANIFEST_FILE}")
+                store.remove(copy.folder)
                 for file in files:
                     with store.writing(f"{copy.folder}/{file}") as output:
                         for part in _verified_parts(source, file):
@@ -111,8 +137,16 @@ class ParentRun:
                 f"{self.field}: {self.store.uri(name.folder)} is damaged: {damage}. "
                 "Restore it, or name another checkpoint with continueFrom.step."
             ) from None
-        manifest = source.manifest.model_copy(update={"files": files, "history": []})
         store.write(f"{copy.folder}/{MANIFEST_FILE}", manifest.encode())
+
+
+def _has_copy(store: Store, copy: CopiedCheckpoint, manifest: Manifest) -> bool:
+    """An attempt that was preempted before the first step may have left one."""
+    with suppress(CorruptCheckpoint):
+        found = CheckpointFiles(store, copy)
+        found.check_files()
+        return found.manifest == manifest
+    return False
 
 
 def _verified_parts(source: CheckpointFiles, file: str) -> Iterator[bytes | bytearray]:
@@ -132,6 +166,13 @@ def _weights_of(spec: Spec) -> dict[str, Any]:
         lists = {"targets": sorted(set(lora.targets)), "alsoTrain": sorted(set(lora.also_train))}
         fields["lora"] = {"rank": lora.rank, "alpha": float(lora.alpha), **lists}
     return fields
+
+
+def _split(spec: Spec, run: Identity) -> list[object]:
+    """Returns the settings that decide which of the training rows `evalFraction` holds out."""
+    sources = [(source.columns, source.templates, source.raw) for source in spec.data.train]
+    template = spec.model.chat_template, spec.model.chat_template_args, run.chat_template
+    return [spec.method, spec.data.eval_fraction, spec.data.supervise, sources, template]
 
 
 def _row_order(spec: Spec, fingerprints: list[str]) -> list[object]:

@@ -80,6 +80,10 @@ class Identity(Document):
         """The run's own steps come after this one."""
         return self.fork.step if self.fork else 0
 
+    @property
+    def is_of_first_release(self) -> bool:
+        return self.model_files_version < MODEL_FILES_VERSION and not self.fork
+
     def model_for(self, spec: Spec) -> Model:
         """Returns what names the files of the job's model."""
         return self.resolved(spec.model) if self.fork and self.fork.borrows_model else spec.model

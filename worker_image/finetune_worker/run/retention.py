@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from finetune_api.how import is_error_rate
@@ -9,6 +10,7 @@ from finetune_api.spec import Spec
 from finetune_worker.run.checkpoint_files import CheckpointFiles
 from finetune_worker.run.manifest import BEST_METRIC, CheckpointName, complete_checkpoints
 from finetune_worker.run.metrics import evaluated_steps
+from finetune_worker.run.result import Result
 from finetune_worker.storage.store import Store
 
 SNAPSHOTS = "snapshots"
@@ -39,6 +41,11 @@ def best_in_folder(store: Store) -> CheckpointName | None:
     """Returns a run folder's best checkpoint, by what its job last set. It may raise CorruptCheckpoint."""
     if not (names := complete_checkpoints(store)):
         return None
+    with suppress(FileNotFoundError, ValueError):
+        # The result knows of the last step's evaluation even if metrics.jsonl has been lost.
+        best = (evaluation := Result.read(store).evaluation) and evaluation.best
+        if name := next((name for name in names if best and name.step == best.step), None):
+            return name
     newest = CheckpointFiles(store, names[0])
     return best_checkpoint(names, newest.evaluated_history(), newest.manifest.extra.get(BEST_METRIC))
 

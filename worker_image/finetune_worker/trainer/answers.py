@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -63,12 +64,14 @@ class AnswerEvaluator:
 
     def _score(self, prompt: HeldOutPrompt, ids: list[int]) -> dict[str, Any]:
         """Returns the answer's line for the run folder."""
-        raw, taught = self._decode(ids), self._decode(prompt.expected_ids)
-        answer, expected = self._without_reasoning(raw, prompt), self._without_reasoning(taught, prompt)
-        if prompt.expected is not None:
-            expected = Answer(prompt.expected, expected.with_special_tokens or prompt.expected)
-        elif prompt.expected_ids:
-            expected = Answer(expected.text, expected.with_special_tokens, has_tool_calls=True)
+        raw, expected = self._decode(ids), self._expected(prompt)
+        answer = self._as_answer(raw, kept=expected.text)
+        if (
+            expected.text != expected.with_special_tokens
+            and expected.text.strip() == expected.with_special_tokens.strip()
+        ):
+            # The template pads an answer with white space, which a server would take off again.
+            answer = replace(answer, text=answer.text.strip())
         expected_text = expected.text if prompt.expected is not None or prompt.expected_ids else None
         built_in = (metric.name for metric in self._spec.evaluation.metrics if metric.is_built_in)
         values = {name: float(METRICS[name](answer, expected)) for name in built_in}
@@ -86,11 +89,24 @@ class AnswerEvaluator:
         without_stop = ids[:-1] if ids and ids[-1] in self._stop_ids else ids
         return self._tokenizer.decode(without_stop, clean_up_tokenization_spaces=False)
 
-    def _without_reasoning(self, text: str, prompt: HeldOutPrompt) -> Answer:
-        """Reasoning stays only if the row has it in the text of its answer, with which this one is compared."""
-        for end in _REASONING_ENDS:
-            text = text if end in (prompt.expected or "") else text.rpartition(end)[2]
-        plain = text
+    def _expected(self, prompt: HeldOutPrompt) -> Answer:
+        taught = self._as_answer(self._decode(prompt.expected_ids))
+        if prompt.expected is None:
+            return replace(taught, has_tool_calls=bool(prompt.expected_ids))
+        text = _without_reasoning(prompt.expected)
+        for token in filter(None, self._tokenizer.convert_ids_to_tokens(list(self._stop_ids))):
+            text = text.rstrip().removesuffix(token) if text.rstrip().endswith(token) else text
+        return Answer(text, taught.with_special_tokens or text)
+
+    def _as_answer(self, decoded: str, kept: str = "") -> Answer:
+        """A special token stays in the text only if `kept` has it too."""
+        text = plain = _without_reasoning(decoded)
         for token in self._special_tokens:
-            plain = plain if token in (prompt.expected or "") else plain.replace(token, "")
+            plain = plain if token in kept else plain.replace(token, "")
         return Answer(plain, text)
+
+
+def _without_reasoning(text: str) -> str:
+    for end in _REASONING_ENDS:
+        text = text.rpartition(end)[2].lstrip() if end in text else text
+    return text

@@ -46,8 +46,7 @@ def build(context: AttemptContext) -> Components:
     spec, run, store = context.spec, context.run, context.store
     _report_device_and_data(context)
     method_class, fork = methods.load(spec.method), run.identity.fork
-    user_code = UserCode.set_up(context.launch, store, run.identity.code_fingerprint, run.is_recorded)
-    _verify_copy_of_data(context)
+    user_code = _prepare_node(context)
     with heartbeat.while_data_moves("loading the model"):
         strategy = _build_strategy(context, method_class.needs(spec))
     heartbeat.begin(f"preparing for {spec.method}")
@@ -74,14 +73,16 @@ def load_model_spec(context: AttemptContext, has_dropout: bool = True) -> ModelS
     return ModelSpec(spec, files, has_dropout=has_dropout)
 
 
-def _verify_copy_of_data(context: AttemptContext) -> None:
-    """Rank 0 has verified only its own node's copy of a bucket's data. A damaged one is dropped, and fetched again."""
-    if not isinstance(context.store, BucketStore) or context.group.nodes == 1:
-        return
-    if context.launch.local_rank == 0 and not context.group.leads:
-        verified_summary(context.store, context.run.identity.data_key)
+def _prepare_node(context: AttemptContext) -> UserCode:
+    launch, run, store = context.launch, context.run, context.store
+    user_code = UserCode.set_up(launch, store, run.identity.code_fingerprint, run.is_recorded)
+    if isinstance(store, BucketStore) and launch.local_rank == 0 and not context.group.leads:
+        # Rank 0 has verified only its own node's copy of the data. A damaged one is dropped, and fetched again.
+        verified_summary(store, run.identity.data_key)
+    # A slow installation on one node must not look like a hang on the others.
     with heartbeat.during(None):
         context.group.control.barrier()
+    return user_code
 
 
 def _report_device_and_data(context: AttemptContext) -> None:

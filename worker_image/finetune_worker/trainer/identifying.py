@@ -47,16 +47,16 @@ def check_folder(launch: Launch, store: Store) -> CheckedFolder:
     inputs = Inputs.of(launch, store.retry_policy)
     if recorded:
         return _check_recorded(launch.spec, inputs, store, recorded, is_new_job=not run_id)
-    checked = identify_new_run(launch.spec, inputs)
+    checked = identify_new_run(launch.spec, inputs, may_wait=not launch.node_config.single_host)
     if (job := launch.spec.model.from_job) and not checked.parent:
         parent.require_intact(job, inputs)
     return checked
 
 
-def identify_new_run(spec: Spec, inputs: Inputs) -> CheckedFolder:
+def identify_new_run(spec: Spec, inputs: Inputs, may_wait: bool = False) -> CheckedFolder:
     code = _read_code(spec, inputs)
     if spec.continue_from:
-        return _identify_continued(spec, inputs, ParentRun.find(spec, inputs), code)
+        return _identify_continued(spec, inputs, ParentRun.find(spec, inputs, may_wait), code)
     files, sources = locate(spec.model, inputs), find_sources(spec.data, inputs)
     current = _identify(spec, inputs, files, [source.fingerprint() for source in sources], code)
     return CheckedFolder(current, False, files, sources, code=code)
@@ -64,22 +64,16 @@ def identify_new_run(spec: Spec, inputs: Inputs) -> CheckedFolder:
 
 def _identify_continued(spec: Spec, inputs: Inputs, earlier: ParentRun, code: CodeFiles | None) -> CheckedFolder:
     """A job that repeats its parent's `model` or `data` may borrow their files, since its paths may start elsewhere."""
-    pins = replace(earlier.identity.pins_for(spec), fingerprint=None)
-    same_template = spec.model.chat_template_from == earlier.spec.model.chat_template_from
-    pins, borrows_model = pins if same_template else replace(pins, chat_template=None), False
-    try:
-        files = locate(spec.model, inputs, pins)
-    except InvalidModel:
-        if spec.model != earlier.spec.model:
-            raise
-        files, borrows_model = locate(earlier.identity.resolved(spec.model), inputs, pins), True
+    files, borrows_model = _locate_or_borrow(spec, inputs, earlier)
     sources: list[FoundSource] | None
     try:
         sources = find_sources(spec.data, inputs)
         fingerprints = [source.fingerprint() for source in sources]
-    except InvalidData:
+    except InvalidData as error:
         if not (tokenises_alike(spec, earlier.spec) and verified_summary(earlier.store, earlier.identity.data_key)):
             raise
+        if spec.evaluation.metrics and read_prompts(earlier.store, earlier.identity.data_key) is None:
+            raise InvalidData(f"{error} evaluation.metrics needs the files, since the parent had no metrics.") from None
         sources, fingerprints = None, earlier.identity.data_fingerprints
     current = _identify(spec, inputs, files, fingerprints, code)
     earlier.require_same_model(spec, current.model_fingerprint)
@@ -87,6 +81,24 @@ def _identify_continued(spec: Spec, inputs: Inputs, earlier: ParentRun, code: Co
     current.fork.borrows_model, current.fork.borrows_data = borrows_model, sources is None
     current.model_files_version = earlier.identity.model_files_version
     return CheckedFolder(current, False, files, sources, code=code, parent=earlier)
+
+
+def _locate_or_borrow(spec: Spec, inputs: Inputs, earlier: ParentRun) -> tuple[ModelFiles, bool]:
+    """Returns the model's files, and whether they are where the parent had them and not where the job says."""
+    pins, source = replace(earlier.identity.pins_for(spec), fingerprint=None), spec.model.chat_template_from
+    # A template's file may have been corrected since, so only the text of a named template is taken over.
+    keeps_template = source and not source.path and source == earlier.spec.model.chat_template_from
+    try:
+        return locate(spec.model, inputs, pins if keeps_template else replace(pins, chat_template=None)), False
+    except InvalidModel:
+        if spec.model == earlier.spec.model:
+            # The parent's claim is mounted at another path here than in its own pods.
+            root = earlier.store.uri().rpartition("/")[0]
+            beside = replace(inputs, root=root, parent=f"{root}/{spec.model.from_job}")
+            for model, where in ((earlier.identity.resolved(spec.model), inputs), (spec.model, beside)):
+                with suppress(InvalidModel):
+                    return locate(model, where, pins), True
+        raise
 
 
 def tokenises_alike(spec: Spec, other: Spec) -> bool:
@@ -99,7 +111,7 @@ def _check_recorded(spec: Spec, inputs: Inputs, store: Store, recorded: Identity
     if differences := identity.spec_differences(recorded, spec):
         raise identity.mismatch(store, differences)
     pins, fork = recorded.pins_for(spec), recorded.fork
-    if is_new_job and not fork and (source := spec.model.chat_template_from) and source.path:
+    if is_new_job and not (fork and fork.borrows_model) and (source := spec.model.chat_template_from) and source.path:
         # A new job that finds the folder has its template's file compared, as its data is.
         pins = replace(pins, chat_template=None)
     files = locate(recorded.model_for(spec), inputs, pins)

@@ -13,6 +13,7 @@ from finetune_worker.data.discovery import FoundSource, find_sources, require_un
 from finetune_worker.data.held_out_prompts import read_prompts, write_prompts
 from finetune_worker.rollout.functions import require_python
 from finetune_worker.run import identity
+from finetune_worker.run.continuation import ParentRun
 from finetune_worker.run.identity import Fork, Identity
 from finetune_worker.run.result import RESULT_FILE, Result
 from finetune_worker.storage.fence import Fence
@@ -56,14 +57,15 @@ def open_run(launch: Launch, store: Store) -> OpenRun | Result:
         store.remove(RESULT_FILE)
     for folder in ("", "data"):
         store.remove_drafts(folder)
-    data = store_data(spec, Inputs.of(launch, store.retry_policy), checked, store)
+    # The copy comes first, because a parent that still trains deletes its older checkpoints.
+    if checked.parent and (fork := checked.identity.fork):
+        checked.parent.copy_into(store, fork)
     if checked.code:
         checked.code.write(store)
-    if checked.parent and (fork := checked.identity.fork):
-        count_steps(spec, data, fork)
-        checked.parent.copy_into(store, fork)
+    data = store_data(spec, Inputs.of(launch, store.retry_policy), checked, store)
     if not checked.is_recorded:
-        data = with_warnings(data, spec, checked.files)
+        count_steps(spec, data, checked.identity.fork)
+        data = with_warnings(with_leak_warning(data, spec, checked), spec, checked.files)
     return OpenRun(checked.identity, checked.is_recorded, data, fence.writer, result, fence.is_enforced())
 
 
@@ -78,14 +80,12 @@ def store_data(spec: Spec, inputs: Inputs, checked: CheckedFolder, store: Store)
     def sources() -> list[FoundSource]:
         return checked.sources or find_sources(spec.data, inputs)
 
-    # The parent's own tokens are taken where they fit, since another release may have made them.
-    is_same = parent and tokenises_alike(spec, parent.spec) and fingerprints == parent.identity.data_fingerprints
-    lender = parent if is_same else None
+    lender = parent if parent and _can_lend_tokens(parent, spec, checked.identity) else None
     data = checked.data or verified_summary(store, key)
     if not data and lender and (data := verified_summary(lender.store, lender.identity.data_key)):
         copy_dataset(lender.store, lender.identity.data_key, data, store, key)
     if not data:
-        if checked.files.as_first_release and not checked.identity.fork:
+        if checked.identity.is_of_first_release:
             log.warning(
                 "The tokens that this run began with are missing from %s, so they are made again. The run began under "
                 "an earlier release, which read some rows and templates differently, so its next steps may get other "
@@ -102,6 +102,24 @@ def store_data(spec: Spec, inputs: Inputs, checked: CheckedFolder, store: Store)
             write_prompts(store, key, prompts)
         require_answers(spec, prompts)
     return data
+
+
+def _can_lend_tokens(parent: ParentRun, spec: Spec, current: Identity) -> bool:
+    """The parent's own tokens are taken where they fit, since another release may have made them."""
+    theirs = parent.identity
+    same_files = (current.data_fingerprints, current.chat_template) == (theirs.data_fingerprints, theirs.chat_template)
+    lacks_prompts = spec.evaluation.metrics and read_prompts(parent.store, theirs.data_key) is None
+    return same_files and tokenises_alike(spec, parent.spec) and not lacks_prompts
+
+
+def with_leak_warning(data: DataSummary, spec: Spec, checked: CheckedFolder) -> DataSummary:
+    if not (checked.parent and checked.parent.has_trained_on_held_out_rows(spec, checked.identity)):
+        return data
+    warning = (
+        "The parent has trained on rows that this job holds out, so the evaluation will look better than it is. "
+        "Give data.eval a file of rows that neither job trains on."
+    )
+    return data.model_copy(update={"warnings": [warning, *data.warnings]})
 
 
 def count_steps(spec: Spec, data: DataSummary, fork: Fork | None) -> int:

@@ -55,7 +55,7 @@ def resume(context: AttemptContext, components: Components) -> tuple[Loop, Leade
     baseline = baseline_of(context, identity, evaluator, load_start) if evaluator else None
     heartbeat.begin("loading a checkpoint")
     retention = Retention(spec, store)
-    catalog = CheckpointCatalog(store, fence, identity.run_id, state_shapes(setup.model_spec.trainable), retention)
+    catalog = CheckpointCatalog(store, fence, identity, state_shapes(setup.model_spec.trainable), retention)
     outputs = outputs_of(context, identity, setup.model_spec)
     snapshots = Snapshots(outputs, catalog, retention)
     checkpointer = Checkpointer(
