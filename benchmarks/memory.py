@@ -19,7 +19,7 @@ import psutil
 from safetensors import safe_open
 
 from finetune_api.messages import RunReport
-from finetune_worker.agent.rank_process import warm_up
+from finetune_worker.agent.fork_server import warm_up
 from tests.support.models import chats, save_tiny_model, write_rows
 from tests.support.trial import Trial
 

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from finetune_worker.agent.rank_process import warm_up
+from finetune_worker.agent.fork_server import warm_up
 from tests.support.models import chats, write_rows
 from tests.support.trial import Trial
 

@@ -1066,12 +1066,19 @@ spec:
                     maximum: 2147483647
                     minimum: 0
                     type: integer
+                  handoverSeconds:
+                    default: 0
+                    description: An evicted pod saves, and then trains on while its replacement starts, for at most this many seconds and half of `failurePolicy.gracePeriodSeconds`. Its node has to live that long, and for one more save.
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
                 type: object
                 default:
                   maxFailures: 3
                   hangTimeoutSeconds: 600
                   rewardTimeoutSeconds: 60
                   gracePeriodSeconds: 120
+                  handoverSeconds: 0
                 description: How many failures the job survives, and how long it waits for a rank, a reward or a shutdown.
               suspend:
                 default: false

@@ -303,3 +303,6 @@ class FailurePolicy(Section):
     grace_period_seconds: Count = 120
     """The seconds that workers get to finish their step and save a checkpoint when they are asked to stop. An edit
     replaces the pods."""
+    handover_seconds: Count = 0
+    """An evicted pod saves, and then trains on while its replacement starts, for at most this many seconds and half of
+    `failurePolicy.gracePeriodSeconds`. Its node has to live that long, and for one more save."""

@@ -31,7 +31,7 @@ def chat_file(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def make_trial(request, tmp_path_factory, tiny_model, chat_file):
-    from finetune_worker.agent.rank_process import warm_up
+    from finetune_worker.agent.fork_server import warm_up
     from tests.support.trial import Trial
 
     # Importing an engine may initialise CUDA, after which a process cannot fork.

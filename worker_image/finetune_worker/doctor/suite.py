@@ -6,7 +6,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from finetune_worker.agent.rank_process import warm_up
+from finetune_worker.agent.fork_server import warm_up
 from finetune_worker.common.launch import die_with_parent, name_process
 from finetune_worker.doctor.checks import CheckRunner
 from finetune_worker.doctor.engines import check_engines

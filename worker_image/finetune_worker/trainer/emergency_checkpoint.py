@@ -15,7 +15,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from finetune_worker.common.errors import JobError
-from finetune_worker.common.launch import ABORT, DRAIN
+from finetune_worker.common.launch import ABORT, DRAIN, SAVE
 from finetune_worker.distributed.group import lost_a_peer
 from finetune_worker.trainer.loop import Loop
 
@@ -55,7 +55,7 @@ class EmergencyCheckpoint:
         numbers, inlet = os.pipe()
         os.set_blocking(inlet, False)
         signal.set_wakeup_fd(inlet, warn_on_full_buffer=False)
-        for number in (DRAIN, ABORT):
+        for number in (DRAIN, ABORT, SAVE):
             signal.signal(number, lambda *_: None)
         self._in_thread(lambda: self._handle_signals(numbers))
         self._in_thread(self._abandon_on_alarm)
@@ -78,6 +78,8 @@ class EmergencyCheckpoint:
             number = os.read(numbers, 1)[0]
             if number == ABORT:
                 self._save_alone_and_exit(None)
+            elif number == SAVE:
+                self._loop.save_requested.set()
             elif number == DRAIN and not self._loop.stop_requested.is_set():
                 self._loop.stop_requested.set()
                 self._in_thread(self._abandon_step_if_late)

@@ -61,6 +61,7 @@ class Loop:
     # The job's own steps, which its schedule spans, come after this one.
     start_step: int = 0
     stop_requested: threading.Event = field(default_factory=threading.Event)
+    save_requested: threading.Event = field(default_factory=threading.Event)
 
     def run(self) -> bool:
         """Trains until the end or a request to stop, and saves the last step. Returns whether it reached the end."""
@@ -137,6 +138,9 @@ class Loop:
         )
         # The flags travel in the loss's all-reduce, so that all ranks act on them after the same step.
         save_is_due = self.checkpointer.is_due(step) and group.leads
+        if self.save_requested.is_set():
+            self.save_requested.clear()
+            save_is_due = True
         (loss, batches, *tallies), flags = group.sum(
             [local_loss / scale, local_micro_batches, objective.tallies], [self.stop_requested.is_set(), save_is_due]
         )
