@@ -57,7 +57,7 @@ def test_set_reaches_into_lists_and_makes_blocks(load):
         ("lora.r=3", "spec.lora.r: unknown field; known: rank, alpha"),
         ("data.train.2.path=a", "expected an index from 0 to 1"),
         ("model.name.x=1", "'org/model' has no field x"),
-        ("lora=null", "spec.lora: has no value"),
+        ("lora=", "spec.lora: has no value"),
         ("training.learningRate=.nan", "spec.training.learningRate: should be a finite number"),
         ("training.seed=!!int a", "not valid YAML"),
         ("lora.targets=[q_proj", "not valid YAML"),

@@ -9,11 +9,11 @@ import warnings
 import pytest
 from typer.testing import CliRunner
 
-from finetune_client.cli import bounded_yaml
-from finetune_client.cli.display import Display
+from finetune_client import bounded_yaml
 from finetune_client.cli.job_file import JobFileError, load_job
 from finetune_client.cli.main import app
 from finetune_client.cli.safe_output import EscapingTyper
+from finetune_client.display import Display
 from finetune_operator.lifecycle.decision import Event
 from finetune_worker.common.launch import configure_logging
 from tests.api.test_job_file import JOB

@@ -34,7 +34,9 @@ def shown_jobs():
                 yield pytest.param(document, id=f"{name_of(page)}-{number}")
             elif set(document) == {"spec"}:
                 least = manifest()
-                yield pytest.param(least | {"spec": least["spec"] | document["spec"]}, id=f"{name_of(page)}-{number}")
+                spec = least["spec"] | document["spec"]
+                spec["data"] = least["spec"]["data"] | spec["data"]
+                yield pytest.param(least | {"spec": spec}, id=f"{name_of(page)}-{number}")
 
 
 def options_of(command):
@@ -43,7 +45,7 @@ def options_of(command):
 
 
 def options_in(text):
-    return set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", text))
+    return set(re.findall(r"(?<![\w>-])--?[A-Za-z][a-z-]*", text))
 
 
 @pytest.mark.parametrize("job", list(shown_jobs()))
@@ -64,6 +66,9 @@ def test_the_command_lines_on_the_pages_use_only_commands_and_options_that_exist
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_reference_has_every_option_of_a_command(command):
     reference = (DOCS / "reference/command-line.md").read_text()
-    section = reference.partition(f"## `finetune {command}`")[2].partition("\n## ")[0]
+    shared, own = (
+        options_in(reference.partition(f"## {heading}\n")[2].partition("\n## ")[0])
+        for heading in ("Shared options", f"`finetune {command}`")
+    )
 
-    assert options_in(section) == options_of(command)
+    assert options_of(command) - shared <= own <= options_of(command)

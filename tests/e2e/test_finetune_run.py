@@ -123,8 +123,30 @@ def test_a_bad_row_gives_one_message_and_a_failed_status(command):
     (command.folder / "bad.jsonl").write_text('{"prompt": "a", "completion": "b"}\n{"prompt": "a"}\n')
     assert command.start("--set", "data.train.0.path=bad.jsonl", "--set", "workers.processesPerNode=2").wait() == 1
     assert (command.status["phase"], command.status["reason"]) == ("Failed", "InvalidData")
-    assert command.stderr.splitlines()[1:] == [f"InvalidData: {command.status['message']}"]
+    problems = [line for line in command.stderr.splitlines() if "bad.jsonl" in line or "Traceback" in line]
+    assert problems == [f"InvalidData: {command.status['message']}"]
     assert command.status["message"].startswith("bad.jsonl, line 2: ")
+
+
+def test_a_missing_file_is_reported_before_torch_is_imported_and_before_any_job_of_a_sweep_starts(command, chat_file):
+    sweep = ("--sweep", f"data.train.0.path={chat_file},missing.jsonl")
+    assert command.start(*sweep, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).wait() == 1
+
+    assert [(each["name"], each["phase"], each["reason"]) for each in command.status] == [
+        ("job-2", "Failed", "InvalidData")
+    ]
+    imported = {line.rpartition("|")[2].strip() for line in command.stderr.splitlines()}
+    assert ("finetune_api" in imported, imported & {"torch", "aiohttp", "kubernetes"}) == (True, set())
+    assert not (command.folder / "runs").exists()
+
+
+@pytest.mark.matrix
+def test_a_sweep_runs_each_combination_under_its_own_name_even_after_one_has_failed(command):
+    settings = ("--name", "try", "--set", "training.maxSteps=3", "--sweep", "training.learningRate=1e30,1e-3")
+    assert command.start(*settings).wait() == 1
+
+    assert [(each["name"], each["reason"]) for each in command.status] == [("try-1", "Diverged"), ("try-2", "Finished")]
+    assert (command.folder / "runs/try-2/model").is_dir()
 
 
 @pytest.mark.parametrize(

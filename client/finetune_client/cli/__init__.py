@@ -1,5 +1,5 @@
 """The `finetune` command: its arguments, its output and its exit codes.
 
-`run` drives a job with the operator's own reconcile. The other commands call finetune_worker, and import its training
-libraries only once they need them, so that the command line starts quickly and works without the `worker` extra.
+The commands for jobs are a thin layer over the client, and the others call finetune_worker. Each imports what is slow
+to load only when it runs, so that the command line starts quickly and works without the `worker` extra.
 """

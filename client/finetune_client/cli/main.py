@@ -1,61 +1,77 @@
-"""The `finetune` script's entry point. It defines `run` and registers the other commands."""
+"""The `finetune` script's entry point, which registers the commands and reports the client's errors."""
 
-import asyncio
-import json
-import os
-from pathlib import Path
-from typing import Annotated
+import signal
+import threading
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from finetune_api.job import FineTuneJob
-from finetune_client.cli import check, doctor, export, plot
-from finetune_client.cli.arguments import JobFile, OutputOption, Overrides, job_from, refuse, require_worker
-from finetune_client.cli.display import Display
-from finetune_client.cli.local_run import run_locally
+from finetune_client.cli import check, completion, doctor, export, init, jobs, plot, results, run
+from finetune_client.cli.arguments import Context, Namespace, refuse
 from finetune_client.cli.safe_output import EscapingTyper
+from finetune_client.errors import FinetuneError
 
-app = EscapingTyper(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+# --help lists the commands in these groups.
+_COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Prepare a job": (init.init, check.check),
+    "Train": (run.run, jobs.submit, run.continue_),
+    "Watch and change jobs": (jobs.list_, jobs.status, results.logs, jobs.suspend, jobs.resume, jobs.delete),
+    "Judge the result": (results.answers, plot.plot),
+    "Take the model": (results.download, export.export),
+    "Look after this machine": (doctor.doctor, completion.completion),
+}
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        # With this, SIGTERM also removes a pod for files or a half-written folder, as Ctrl-C does.
+        is_main = threading.current_thread() is threading.main_thread()
+        before = signal.signal(signal.SIGTERM, _exit_on_signal) if is_main else None
+        try:
+            return super().invoke(ctx)
+        except FinetuneError as error:
+            refuse(str(error), error.exit_code)
+        finally:
+            if is_main:
+                signal.signal(signal.SIGTERM, before)
+
+
+def _exit_on_signal(number: int, _frame: object) -> None:
+    raise SystemExit(128 + number)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"finetune {version('finetune-operator')}")
+        raise typer.Exit
+
+
+app = EscapingTyper(
+    cls=_Commands,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
 
 
 @app.callback()
-def finetune() -> None:
-    """Fine-tune language models from FineTuneJob files."""
-
-
-@app.command()
-def run(
-    file: JobFile,
-    overrides: Overrides = None,
-    storage: Annotated[
-        Path, typer.Option(metavar="DIR", help="Stands in for the claim: the run folder is DIR/<job name>.")
-    ] = Path("runs"),
-    output: OutputOption = None,
+def finetune(
+    ctx: typer.Context,
+    namespace: Namespace = None,
+    context: Context = None,
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
 ) -> None:
-    """Run a job on this machine. Ctrl-C saves and stops, and the same command goes on from there."""
-    job = job_from(file, overrides)
-    _require_runnable(job, storage)
-    with Display() as display:
-        result = asyncio.run(run_locally(job, storage.absolute(), file.absolute().parent, display))
-    if result.exit_code > 128:
-        display.line("Run the same command to go on.")
-    if output:
-        typer.echo(json.dumps(result.status.to_dict(), indent=2))
-    raise typer.Exit(result.exit_code)
+    """Fine-tune language models, on Kubernetes or on this machine. Begin with `finetune init DATA`."""
+    # As with kubectl, these two may come before the command as well as after it.
+    ctx.default_map = {str(ctx.invoked_subcommand): {"namespace": namespace, "context": context}}
 
 
-for command in (check.check, export.export, plot.plot, doctor.doctor):
-    app.command()(command)
-
-
-def _require_runnable(job: FineTuneJob, storage: Path) -> None:
-    if job.spec.suspend:
-        refuse("spec.suspend is true, so there is nothing to run. Add --set suspend=false.")
-    require_worker("Running a job")
-    if job.spec.storage and job.spec.storage.uri:
-        return
-    # On a cluster the job would wait for its storage. In a local run an unwritable folder is a wrong argument.
-    folder = storage.absolute() / job.metadata.name
-    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-        refuse(f"--storage {storage}: {existing} is not a folder that you may write to.")
+for task, commands in _COMMANDS.items():
+    for command in commands:
+        app.command(command.__name__.rstrip("_"), rich_help_panel=task)(command)

@@ -40,8 +40,7 @@ class _AgentProcess:
     assigned: tuple[str, int]
 
     def kill(self) -> None:
-        # The node agent's Unix process group also holds whatever a model's own code has started. Such a process keeps
-        # the output open, and with it the group's id, after the node agent has gone.
+        # Once the relay has ended the group, its id may be another's.
         if not self.relay.done():
             with suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
@@ -140,6 +139,9 @@ class LocalBackend:
                 if line := await process.stdout.readline():
                     self._on_output(line.decode(errors="replace").rstrip())
         await process.wait()
+        # The node agent's Unix process group also holds whatever a model's own code has started.
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
         self._wake()
 
 

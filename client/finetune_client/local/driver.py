@@ -2,22 +2,36 @@
 
 import asyncio
 import signal
-from contextlib import aclosing
+from collections.abc import Callable
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Protocol
 
 from finetune_api.how import Resources, Workers
 from finetune_api.job import FineTuneJob
 from finetune_api.status import Status
-from finetune_client.cli.display import Display
+from finetune_client.local.settings_file import write_settings
+from finetune_client.run_folder import RunFolder
+from finetune_client.storage import run_location
+from finetune_client.transfer.files import FilesError, files_at
 from finetune_operator.backends.agents import AgentClient, AgentPoller
 from finetune_operator.backends.local import LocalBackend, LocalPaths
+from finetune_operator.lifecycle.decision import Event
 from finetune_operator.reconcile import reconcile, wait_for_requeue
 
 _PROGRESS_SECONDS = 0.2
 # `timeout` and some shells send a signal twice, so a repeat within this time is not a user's second Ctrl-C.
 _DEBOUNCE_SECONDS = 0.5
+
+
+class Observer(Protocol):
+    def output(self, text: str) -> None: ...
+
+    def event(self, event: Event) -> None: ...
+
+    def status(self, status: Status) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -51,7 +65,17 @@ def _suspended(job: FineTuneJob) -> FineTuneJob:
     return job.model_copy(update={"spec": job.spec.model_copy(update={"suspend": True})})
 
 
-async def run_locally(job: FineTuneJob, storage: Path, inputs: Path, display: Display) -> LocalRunResult:
+def _keep_settings(job: FineTuneJob, storage: Path) -> None:
+    location = run_location(job.spec.to_dict(), str(storage), job.metadata.namespace, job.metadata.name)
+    # The run does not need the file, and its workers report any trouble with the storage.
+    with suppress(FilesError, FileNotFoundError):
+        write_settings(RunFolder(files_at(location)), job.spec)
+
+
+async def run_locally(
+    job: FineTuneJob, storage: Path, inputs: Path, observer: Observer, latest: Callable[[], FineTuneJob] | None = None
+) -> LocalRunResult:
+    """`latest` returns the job with any edits that have been made since."""
     loop, wake = asyncio.get_running_loop(), asyncio.Event()
     signals: list[tuple[int, float]] = []
 
@@ -70,11 +94,18 @@ async def run_locally(job: FineTuneJob, storage: Path, inputs: Path, display: Di
         with TemporaryDirectory(prefix="finetune-") as scratch:
             agents = AgentPoller(client, wake.set)
             paths = LocalPaths(storage, inputs, Path(scratch))
-            backend = LocalBackend(_without_pod_fields(job), paths, agents, wake.set, display.event, display.output)
+            backend = LocalBackend(_without_pod_fields(job), paths, agents, wake.set, observer.event, observer.output)
+            kept_generation = None
             try:
                 while not is_forced_to_quit():
+                    job = latest() if latest else job
+                    backend.job = _without_pod_fields(job).model_copy(update={"status": backend.job.status})
                     decision = await reconcile(_suspended(backend.job) if signals else backend.job, backend)
-                    display.status(decision.status)
+                    # Only a finished step shows that the folder is this job's.
+                    if decision.status.run_id and kept_generation != job.metadata.generation:
+                        kept_generation = job.metadata.generation
+                        await asyncio.to_thread(_keep_settings, job, storage)
+                    observer.status(decision.status)
                     if decision.status.phase in ("Succeeded", "Failed", "Suspended"):
                         break
                     await wait_for_requeue(wake, decision.requeue_at, max_seconds=1)
