@@ -41,6 +41,12 @@ def test_a_profile_lies_over_the_charts_defaults_and_under_the_job():
     assert gpus_in(pod) == {"nvidia.com/gpu": 8}
 
 
+def test_the_published_settings_give_the_same_pod_and_hold_no_other_profile():
+    mine, published = job(workers={"profile": "h100"}), Platform.model_validate_json(PLATFORM.published_for("h100"))
+    assert worker_pod(mine, CREATE, published) == worker_pod(mine, CREATE, PLATFORM)
+    assert (list(published.worker_profiles), Platform().published_for(None)) == (["h100"], None)
+
+
 def test_an_unknown_profile_lists_the_known():
     unknown = job(workers={"profile": "a100"})
     assert "a100 is not one of the chart's worker.profiles. Choose one of: h100, small." in (

@@ -148,6 +148,7 @@ class ClusterBackend:
             blocker=self._refusal or missing_claim,
             default_image=self._cluster.default_image,
             chart_defaults=platform.digest_for(job.spec.workers.profile),
+            platform=platform.published_for(job.spec.workers.profile),
             unmet_precondition=bad_profile or (None if missing_claim else self._claim_problem),
             can_look_up_jobs=True,
             parent_job=parent,

@@ -35,6 +35,8 @@ def decide(job: FineTuneJob, observed: ObservedState, now: datetime) -> Decision
     status = job.status.model_copy(deep=True)
     events: list[Event] = []
     _handle_edit(job, status)
+    # A finished job needs this too, since its files are downloaded later.
+    status.platform = observed.platform
     if not phases.is_finished(status):
         status.worker_image = status.worker_image or observed.default_image
         events += progress.record_reports(job, status, observed, now)

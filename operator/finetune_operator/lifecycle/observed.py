@@ -85,6 +85,8 @@ class ObservedState:
     default_image: str | None = None
     # This is a digest of what the chart, besides the image, would now put into a pod of this job.
     chart_defaults: str | None = None
+    # These are the same settings in full, for `status.platform`.
+    platform: str | None = None
     # While this cause holds, the job should have no workers between attempts.
     unmet_precondition: Cause | None = None
     # Only the cluster backend can look up another job. A local run finds model.fromJob's run folder by its name.

@@ -1,7 +1,11 @@
 """The settings from the Helm chart that apply to the pods and NetworkPolicies of all jobs."""
 
+from typing import Any
+
 from finetune_api.base import Document, digest_of
 from finetune_operator.manifests import Manifest
+
+_POD_SETTINGS = {"worker_defaults", "model_cache_claim", "platform_assigns_uids"}
 
 
 class WorkerDefaults(Document):
@@ -34,8 +38,15 @@ class Platform(Document):
 
     def digest_for(self, profile: str | None) -> str:
         """Hashes the settings that shape a pod with this profile. Defaults are left out, so a release may add some."""
-        included = {"worker_defaults", "model_cache_claim", "platform_assigns_uids"}
-        values = self.model_dump(mode="json", include=included, exclude_defaults=True)
+        values = self.model_dump(mode="json", include=_POD_SETTINGS, exclude_defaults=True)
         if profile in self.worker_profiles:
             values["profile"] = self.worker_profiles[profile].model_dump(mode="json", exclude_defaults=True)
         return digest_of(values)
+
+    def published_for(self, profile: str | None) -> str | None:
+        """Returns the settings that shape a pod with this profile as JSON, or None if all are defaults."""
+        included: dict[str, Any] = dict.fromkeys(_POD_SETTINGS, True)
+        if profile in self.worker_profiles:
+            included["worker_profiles"] = {profile: True}
+        text = self.model_dump_json(include=included, exclude_defaults=True)
+        return None if text == "{}" else text
