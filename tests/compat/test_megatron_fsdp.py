@@ -7,9 +7,11 @@ ranks, because importing it changes the process.
 import importlib
 import inspect
 import logging
+import os
+import signal
+import subprocess
 import sys
 from dataclasses import fields
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -68,22 +70,64 @@ def test_replicas_all_reduce_their_gradients_only_if_we_mark_the_last_micro_batc
     assert (norms[0] == norms[1]) == patched
 
 
+@pytest.mark.parametrize("patched", [False, True])
 @runs_on_ranks(2, strategy=sharded("full"))
-def test_megatron_fsdp_starts_asynchronous_collectives_through_the_names_that_we_make_blocking(spec, group):
-    from finetune_worker.strategies.megatron_fsdp.compat import param_and_grad_buffer
+def test_megatron_fsdp_coalesces_its_collectives_unless_we_make_them_blocking(spec, group, patched):
+    from finetune_worker.strategies.megatron_fsdp import on_cpu
 
+    if not patched:
+        replace(on_cpu, "make_collectives_blocking", lambda: None)
     strategy, finished = build(spec, group), []
-    patched_all_gather = dist.all_gather_into_tensor
+    all_gather = dist.all_gather_into_tensor
 
-    def all_gather(**options):
-        assert options["async_op"]
-        work = patched_all_gather(**options)
-        finished.append(work.is_completed())
+    def watched_all_gather(**options):
+        work = all_gather(**options)
+        finished.append(patched and work.is_completed())
         return work
 
-    coalescing = Mock(wraps=param_and_grad_buffer._coalescing_manager)
-    replace(dist, "all_gather_into_tensor", all_gather)
-    replace(param_and_grad_buffer, "_coalescing_manager", coalescing)
-    accumulate_some_rows(strategy)
-    assert set(finished) == {True}
-    assert any(call.kwargs.get("async_ops") for call in coalescing.call_args_list)
+    replace(dist, "all_gather_into_tensor", watched_all_gather)
+    with torch.profiler.profile() as profile:
+        accumulate_some_rows(strategy)
+    collectives = {event.name for event in profile.events() if event.name.startswith("c10d::")}
+    assert collectives
+    assert (any("coalesced" in name for name in collectives), set(finished)) == (not patched, {patched})
+
+
+# This needs neither a second rank nor Megatron-FSDP, and frees no tensor.
+STRESS = """
+import sys, torch, torch.distributed as dist
+name, threads, count = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+options = dist.ProcessGroupGloo._Options()
+options._devices, options._threads = [dist.ProcessGroupGloo.create_device(interface="lo")], threads
+gloo = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, options)
+start = {
+    "allgather_coalesced": lambda out, part: gloo.allgather_coalesced([[out]], [part]),
+    "allreduce_coalesced": lambda out, part: gloo.allreduce_coalesced([out]),
+    "allgather": lambda out, part: gloo._allgather_base(out, part),
+    "reduce_scatter": lambda out, part: gloo._reduce_scatter_base(out, part),
+}[name]
+tensors = [(torch.zeros(4), torch.zeros(4)) for _ in range(100)]
+for _ in range(count // 100):
+    for work in [start(*pair) for pair in tensors]:
+        work.wait()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.matrix
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="gloo's threads race only on two cores")
+@pytest.mark.parametrize(
+    ("name", "threads", "crashes"),
+    [
+        ("allgather_coalesced", 2, True),
+        ("allreduce_coalesced", 2, True),
+        ("allgather_coalesced", 1, False),
+        ("allgather", 2, False),
+        ("reduce_scatter", 2, False),
+    ],
+)
+def test_coalesced_collectives_corrupt_the_heap_when_two_of_gloos_threads_finish_them(name, threads, crashes):
+    # A crash takes some tens of thousands of collectives.
+    count = 5_000_000 if crashes else 300_000
+    ended = subprocess.run([sys.executable, "-c", STRESS, name, str(threads), str(count)], capture_output=True)
+    assert ended.returncode in ((-signal.SIGABRT, -signal.SIGSEGV, -signal.SIGBUS) if crashes else (0,)), ended.stderr

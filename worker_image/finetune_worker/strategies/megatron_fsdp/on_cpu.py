@@ -18,10 +18,10 @@ def apply_patches() -> None:
 
 
 def make_collectives_blocking() -> None:
-    """Makes each collective run alone, and finish before its call returns.
+    """Makes each collective run alone, and finish before its call returns, because coalesced ones corrupt the heap.
 
-    Megatron-FSDP relies on the order of a CUDA stream when it frees a bucket's storage. gloo's threads keep no such
-    order, and could still be using the storage.
+    gloo's two threads store the name of each finished collective in one std::string, with no lock. Only a coalesced
+    collective's name is long enough to be on the heap, where two such writes at once free it twice.
     """
     all_gather = dist.all_gather_into_tensor
 
