@@ -242,6 +242,22 @@ def test_a_frozen_fork_server_ends_the_attempt_and_is_replaced(make_trial, monke
     trial.finish()
 
 
+@pytest.mark.matrix
+def test_in_a_handover_the_ranks_save_at_once_and_train_on_until_its_time_is_up(make_trial):
+    # The handover gets half of the grace period, which is less than the job asks for.
+    policy = {"handoverSeconds": 1000, "gracePeriodSeconds": 20}
+    trial, saved = make_trial(strategy=FSDP, training=ENDLESS, failurePolicy=policy), []
+    trial.sabotage({"on": r"training step \d+", "do": 0.2})
+
+    def follow(report):
+        if report.checkpoint and not saved:
+            saved.append(report.checkpoint.step)
+
+    ended = trial.attempt(2, 1, lambda pids: trial.ranks.hand_over(), on_report=follow)
+    assert (ended.outcome.kind, len(trial.checkpoints)) == ("Stopped", 2)
+    assert saved[0] < ended.report.checkpoint.step == len(trial.metrics)
+
+
 def test_a_machine_that_is_paused_as_a_whole_has_not_hung(make_trial):
     def pause(pids):
         for pid in pids:

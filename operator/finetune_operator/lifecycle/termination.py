@@ -6,7 +6,7 @@ from typing import Literal
 
 from finetune_api.job import FineTuneJob
 from finetune_api.status import Cause, Group, Status
-from finetune_operator.lifecycle import deadlines, phases, replicas, sizing, validation
+from finetune_operator.lifecycle import deadlines, handover, phases, replicas, sizing, validation
 from finetune_operator.lifecycle.member_state import GPU_UNAVAILABLE, TERMINATED, MemberState
 from finetune_operator.lifecycle.observed import ObservedState
 from finetune_operator.lifecycle.progress import leader_report
@@ -68,7 +68,9 @@ def terminate_if_needed(job: FineTuneJob, status: Status, observed: ObservedStat
     deadline = now + ORDER_DELAY + timedelta(seconds=job.spec.failure_policy.grace_period_seconds)
     if silent or group.what != job.spec.what_digest or any(member.broke_process_group for member in members):
         _escalate_order(group, "abort", deadline)
-    elif group.cause or any(member.outcome and member.outcome.kind == "Stopped" for member in members):
+    elif (group.cause and not handover.is_under_way(job, status, observed, members, causes)) or any(
+        member.outcome and member.outcome.kind == "Stopped" for member in members
+    ):
         _escalate_order(group, "drain", deadline)
 
     if group.deadline and now >= group.deadline and any(_lacks_order(member, status) for member in outstanding):

@@ -58,7 +58,10 @@ class NodeAgent:
     def terminate(self) -> None:
         log.info("Asked to terminate.")
         self._status_server.post(terminating=True)
-        if self._ranks:
+        # On one host, a replacement starts only once this process has gone.
+        if self._ranks and self._status_server.report.attempt and not self._settings.single_host:
+            self._ranks.hand_over()
+        elif self._ranks:
             self._ranks.drain()
 
     def _follow(self, assignment: Assignment) -> bool:
@@ -86,6 +89,7 @@ class NodeAgent:
         async def prepare(ranks: NodeRanks) -> None:
             await ranks.run()
             self._ranks = None
+            log.info("Ready for an attempt.")
             self._status_server.post(prepared=True)
 
         launches = self._launches(assignment)

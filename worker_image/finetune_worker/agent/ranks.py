@@ -12,7 +12,7 @@ from finetune_api.messages import Outcome, RunReport, Straggler
 from finetune_worker.agent.log_keeper import LogKeeper
 from finetune_worker.agent.oom_kills import OomKills
 from finetune_worker.agent.rank_process import RankProcess
-from finetune_worker.common.launch import ABORT, DRAIN, SHOW_STACK, Heartbeat, Launch, LivenessPing, ReportUpdate
+from finetune_worker.common.launch import ABORT, DRAIN, SAVE, SHOW_STACK, Heartbeat, Launch, LivenessPing, ReportUpdate
 from finetune_worker.compat.fork_server import kill_fork_server
 
 # Once one rank has ended badly, the others get this long to show whether they were the cause.
@@ -48,8 +48,7 @@ class NodeRanks:
         self._policy = launches[0].spec.failure_policy
         self._report = RunReport()
         self._wake = asyncio.Event()
-        self._draining = False
-        self._abort_at = self._kill_at = math.inf
+        self._drain_at = self._abort_at = self._kill_at = math.inf
         self._hang: Outcome | None = None
         self._straggler: Straggler | None = None
         self._oom_kills = OomKills()
@@ -60,8 +59,20 @@ class NodeRanks:
 
     def drain(self) -> None:
         """Asks the ranks to save together and stop, within the grace period."""
-        self._draining = True
+        self._drain_at = -math.inf
         self._kill_within(self._policy.grace_period_seconds)
+
+    def hand_over(self) -> None:
+        """Has the ranks save and train on while this pod's replacement starts, if the job allows that, or else drain.
+
+        A terminating pod gets no more orders, so the operator ends the handover early through the other pods.
+        """
+        seconds = min(self._policy.handover_seconds, self._policy.grace_period_seconds / 2)
+        self._drain_at = min(self._drain_at, time.monotonic() + seconds)
+        self._kill_within(self._policy.grace_period_seconds)
+        if seconds:
+            for rank in self._ranks:
+                rank.signal(SAVE)
 
     def abort(self, after: float = 0) -> None:
         """Ends a broken process group. A rank that can save alone gets the grace period, and the others end at once."""
@@ -158,7 +169,7 @@ class NodeRanks:
                 rank.killed_at = min(rank.killed_at, now)
                 if now - rank.killed_at > _DYING_SECONDS:
                     kill_fork_server()
-            elif aborting or self._draining:
+            elif aborting or now >= self._drain_at:
                 rank.signal(ABORT if aborting else DRAIN)
 
     def _receive(self, rank: RankProcess) -> None:
