@@ -99,6 +99,14 @@ class ClusterJob:
 
         return wait_for(found, f"{name} in {pod}", timeout=120)
 
+    def signal(self, pod, number):
+        """Sends a signal to all of a pod's processes, and returns them."""
+        processes = self.cluster.jail.processes_of(pod)
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        return processes
+
     @property
     def events(self):
         return self.cluster.get("events", namespace=self.namespace)["items"]

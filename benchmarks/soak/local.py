@@ -1,12 +1,5 @@
-"""Strikes `finetune run` with random faults, and checks that it ends with the undisturbed run's losses and weights.
+"""The soak under `finetune run`, whose processes it kills, terminates and freezes."""
 
-python -m benchmarks.soak [--faults 100] [--seed 0] [--engine ddp] [--nodes 2]
-
-The seed fixes the faults and their delays. What a rank is doing at that moment still varies with the machine.
-"""
-
-import argparse
-import os
 import random
 import signal
 import sys
@@ -102,20 +95,13 @@ class Soak:
         self._struck_writer = self._last_writer()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--faults", type=int, default=100)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--engine", default="ddp")
-    parser.add_argument("--nodes", type=int, default=2)
-    arguments = parser.parse_args()
-    os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
-    draw, began = random.Random(arguments.seed), time.monotonic()
-    faults = draw.choices(list(FAULTS), list(FAULTS.values()), k=arguments.faults)
+def soak(engine: str, nodes: int, count: int, seed: int) -> None:
+    draw, began = random.Random(seed), time.monotonic()
+    faults = draw.choices(list(FAULTS), list(FAULTS.values()), k=count)
     spec = {
-        "training": {"maxSteps": STEPS_PER_FAULT * (arguments.faults + 2), "batchSize": 5, "learningRate": 1e-3},
-        "strategy": {"type": arguments.engine},
-        "workers": {"nodes": arguments.nodes},
+        "training": {"maxSteps": STEPS_PER_FAULT * (count + 2), "batchSize": 5, "learningRate": 1e-3},
+        "strategy": {"type": engine},
+        "workers": {"nodes": nodes},
         "checkpoint": {"everySteps": SAVE_STEPS},
         "failurePolicy": {"hangTimeoutSeconds": 15, "maxFailures": 10},
     }
@@ -123,10 +109,10 @@ def main() -> None:
         model = save_tiny_model(Path(scratch, "model"), attention_dropout=0.1)
         rows = write_rows(Path(scratch, "rows.jsonl"), chats(203))
         struck, calm = (Command(Path(scratch, name), model, rows, **spec) for name in ("struck", "calm"))
-        soak = Soak(struck.start(), arguments.nodes, draw)
+        striker = Soak(struck.start(), nodes, draw)
         try:
             for number, fault in enumerate(faults, start=1):
-                soak.strike(fault)
+                striker.strike(fault)
                 print(f"{number}: {fault}", file=sys.stderr, flush=True)
             assert struck.wait() == 0, struck.stderr[-3000:]
             assert calm.start().wait() == 0, calm.stderr[-3000:]
@@ -140,7 +126,3 @@ def main() -> None:
         steps, writers = len(calm.metrics), len(list((struck.run_folder / "writers").glob("*.json")))
     print(*(f"{count} x {fault}" for fault, count in Counter(faults).most_common()), sep="\n")
     print(f"{steps} steps in {writers} attempts and {time.monotonic() - began:.0f} s: losses and weights are the same.")
-
-
-if __name__ == "__main__":
-    main()
