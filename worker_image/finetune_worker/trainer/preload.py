@@ -40,6 +40,8 @@ for module in (
     # The first optimizer and the first model would otherwise load these.
     "finetune_worker.compat.eager_dynamo",
     "transformers.models.llama.modeling_llama",
+    # The store imports this only when it opens a bucket.
+    "boto3",
 ):
     importlib.import_module(module)
 
