@@ -5,7 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from finetune_worker.commands.starter.sampling import Cells, records
+from finetune_worker.common.errors import InvalidData
 from finetune_worker.data.discovery import FoundSource
+from finetune_worker.data.files.records import SET_ENCODING
 from finetune_worker.data.formats import ExampleReader
 from finetune_worker.data.rows import BadRow, Chat, Completion, Example, Message, PreferencePair, Prompt, Text, exchange
 from finetune_worker.data.sources import reason_to_skip
@@ -89,6 +91,9 @@ def survey(found: FoundSource) -> Survey:
         try:
             result.add(example_of(cells, reader))
         except BadRow as problem:
+            # Skipping such rows would leave out just those that have an accent.
+            if problem.advice == SET_ENCODING:
+                raise InvalidData(reason_to_skip(warnings.where, problem)) from None
             result.invalid += 1
             result.first_invalid = result.first_invalid or reason_to_skip(warnings.where, problem)
     return result

@@ -13,7 +13,7 @@ TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARACTERS:,} charact
 MAX_BLANK_LINES, BLANK_PER_FILLED = 2**20, 20
 TOO_BLANK = f"the file has more than {MAX_BLANK_LINES:,} empty lines or rows. Remove them."
 
-_SET_ENCODING = "Set the source's `encoding` to the file's (such as utf-8, cp1252, utf-16 or utf-16-le)"
+SET_ENCODING = "Set the source's `encoding` to the file's (such as utf-8, cp1252, utf-16 or utf-16-le)"
 _NOT_BLANK = re.compile(r'[^\s,;|"]')
 
 
@@ -41,12 +41,12 @@ def is_unicode(text: str) -> bool:
 
 
 def undecodable(encoding: str) -> BadRow:
-    return BadRow(f"the line has bytes that are not {encoding.upper()}", advice=_SET_ENCODING)
+    return BadRow(f"the line has bytes that are not {encoding.upper()}", advice=SET_ENCODING)
 
 
 def require_decoded(line: str, number: int, encoding: str) -> None:
     if not is_unicode(line):
-        raise BadFile(number, f"{undecodable(encoding)}. {_SET_ENCODING}.")
+        raise BadFile(number, f"{undecodable(encoding)}. {SET_ENCODING}.")
 
 
 def require_text(line: str, number: int, encoding: str) -> None:
@@ -56,7 +56,7 @@ def require_text(line: str, number: int, encoding: str) -> None:
 
 
 def not_text(line: int, encoding: str, reason: str) -> BadFile:
-    return BadFile(line, f"this is not {encoding.upper()} text: {reason}. {_SET_ENCODING}.")
+    return BadFile(line, f"this is not {encoding.upper()} text: {reason}. {SET_ENCODING}.")
 
 
 def numbered_lines(text: TextIO) -> Iterator[tuple[int, str]]:
