@@ -2,6 +2,9 @@
 
 import sys
 
+# PEFT would import bitsandbytes, which asks the Hub for a kernel and complains, although nothing is quantised here.
+sys.modules["bitsandbytes"] = None
+
 import torch
 import transformers
 from peft import PeftConfig, PeftModel

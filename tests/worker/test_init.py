@@ -202,7 +202,7 @@ HEADER = ("Customer text", "Team")
         ("a.txt", table(HEADER, separator="\t"), ()),
         ("a.csv.gz", gzip.compress(table(HEADER).encode("utf-8-sig")), ()),
         ("a.json", json.dumps([dict(zip(HEADER, row, strict=True)) for row in TICKETS], indent=1), ()),
-        in_matrix("a.xlsx", workbook({"Tickets": [["March"], HEADER, *TICKETS]}), (), id="xlsx"),
+        in_matrix("a.xlsx", workbook(["March"], *map(list, [HEADER, *TICKETS])), (), id="xlsx"),
         in_matrix(
             "a.parquet",
             as_parquet(**dict(zip(HEADER, zip(*TICKETS, strict=True), strict=True)), blob=[b"\xff"] * 30),

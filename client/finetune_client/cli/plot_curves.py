@@ -1,6 +1,7 @@
 """The numbers that `finetune plot` draws, from the lines of metrics.jsonl."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -8,7 +9,11 @@ import pyarrow
 import pyarrow.json
 from numpy.typing import NDArray
 
+from finetune_api.status import Baseline
+
 Values = NDArray[np.float64]
+# Steps, and a value for each.
+Series = tuple[Values, Values]
 
 _COLUMNS = ("step", "gradNorm", "tokens", "seconds", "attempt", "writer")
 _LOSSES, _REWARDS = ("loss", "evalLoss"), ("reward", "evalReward")
@@ -27,9 +32,13 @@ class Curves:
     interrupted_after: Values
     # This says whether `loss` and `eval_loss` hold the "loss" or the "reward".
     measure: str = "loss"
+    # Each of evaluation.metrics by its name, from before the first step if that is known.
+    metrics: dict[str, Series] = field(default_factory=dict)
+    # The evaluation's loss or reward before the first step.
+    before: float = np.nan
 
     @classmethod
-    def parse(cls, lines: bytes) -> Self:
+    def parse(cls, lines: bytes, baseline: Baseline | None = None) -> Self:
         """Parses the lines of metrics.jsonl. It raises ValueError for lines that are not a run's metrics."""
         schema = pyarrow.schema([(name, pyarrow.float64()) for name in (*_COLUMNS, *_LOSSES, *_REWARDS)])
         options = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
@@ -44,9 +53,28 @@ class Curves:
         # Both columns are compared, since `attempt` restarts when the job is created again and `writer` does not.
         changed = np.diff(np.nan_to_num(origin)).any(axis=0)
         speed = tokens / np.where(seconds > 0, seconds, np.nan)
-        return cls(steps, loss, eval_loss, norm, speed, steps[:-1][changed], measure)
+        # grpo's evaluation loss is its reward, negated.
+        before = baseline.loss * (-1 if measure == "reward" else 1) if baseline else np.nan
+        metrics = _metrics(lines, steps[0] - 1, baseline.metrics if baseline else {})
+        return cls(steps, loss, eval_loss, norm, speed, steps[:-1][changed], measure, metrics, before)
+
+    @property
+    def evaluations(self) -> Series:
+        steps, values = np.append(self.steps[0] - 1, self.steps), np.append(self.before, self.eval_loss)
+        return steps[~np.isnan(values)], values[~np.isnan(values)]
 
     @property
     def summary(self) -> str:
         counts = {"step": len(self.steps), "interruption": len(self.interrupted_after)}
         return ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
+
+
+def _metrics(lines: bytes, start: float, before: dict[str, float]) -> dict[str, Series]:
+    points = {name: [(start, value)] for name, value in before.items()}
+    try:
+        for line in (json.loads(line) for line in lines.splitlines() if b'"evalMetrics"' in line):
+            for name, value in (line.get("evalMetrics") or {}).items():
+                points.setdefault(name, []).append((line["step"], float(value)))
+    except (AttributeError, TypeError):
+        raise ValueError("it has a line whose evalMetrics are not numbers by name.") from None
+    return {name: (np.array(pairs)[:, 0], np.array(pairs)[:, 1]) for name, pairs in points.items()}

@@ -1,5 +1,7 @@
 """Draws the figure of `finetune plot` with matplotlib."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -12,19 +14,23 @@ _MAX_POINTS = 600
 _MAX_MARKERS = 50
 # A gradient norm that spans more than this factor gets a logarithmic scale.
 _MAX_LINEAR_RATIO = 50
+_PLAIN_NUMBER = "{x:,.10g}"
 _LINE, _EVALUATION, _INTERRUPTION, _SKIPPED = "#0072b2", "#009e73", "#d55e00", "#555555"
 
 
 def draw(curves: Curves, title: str) -> Figure:
-    figure = Figure(figsize=(9, 6.5), dpi=150, layout="constrained")
-    panels = loss, norm, speed = figure.subplots(3, sharex=True, height_ratios=(2, 1, 1))
+    # Each metric has a panel of its own, since the user's may have any scale.
+    heights = (2, *(1 for _ in curves.metrics), 1, 1)
+    figure = Figure(figsize=(9, 1.3 + 1.3 * sum(heights)), dpi=150, layout="constrained")
+    panels = loss, *scores, norm, speed = figure.subplots(len(heights), sharex=True, height_ratios=heights)
     figure.suptitle(f"{title}: {curves.summary}", parse_math=False)
-    _curve(loss, curves.steps, curves.loss, curves.measure.capitalize(), label=f"training {curves.measure}")
-    _curve(norm, curves.steps, curves.grad_norm, "Gradient norm")
-    _curve(speed, curves.steps, curves.tokens_per_second, "Tokens per second")
-    if (evaluated := ~np.isnan(curves.eval_loss)).any():
-        marker = "o" if evaluated.sum() <= _MAX_MARKERS else ""
-        points = curves.steps[evaluated], curves.eval_loss[evaluated]
+    draw_curve(loss, curves.steps, curves.loss, curves.measure.capitalize(), label=f"training {curves.measure}")
+    draw_curve(norm, curves.steps, curves.grad_norm, "Gradient norm")
+    draw_curve(speed, curves.steps, curves.tokens_per_second, "Tokens per second")
+    for panel, (name, points) in zip(scores, curves.metrics.items(), strict=True):
+        draw_curve(panel, *points, name, color=_EVALUATION)
+    if len((points := curves.evaluations)[0]):
+        marker = "o" if len(points[0]) <= _MAX_MARKERS else ""
         loss.plot(
             *points, color=_EVALUATION, marker=marker, markersize=4, label=f"evaluation {curves.measure}", zorder=4
         )
@@ -34,19 +40,24 @@ def draw(curves: Curves, title: str) -> Figure:
         where, label = norm.get_xaxis_transform(), "update skipped (fp16 overflow)"
         norm.plot(skipped, np.full_like(skipped, 0.94), "x", color=_SKIPPED, markersize=4, transform=where, label=label)
     _mark_interruptions(panels, _distinct(curves.interrupted_after, curves) + 0.5)
-    speed.set(xlabel="Step", ylim=(0, 1.05 * speed.get_ylim()[1]))
+    speed.set_ylim(0, 1.05 * speed.get_ylim()[1])
     margin = max(1, 0.01 * len(curves.steps))
-    speed.set_xlim(curves.steps.min() - margin, curves.steps.max() + margin)
-    speed.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=(1, 2, 5, 10)))
-    for axis in (speed.xaxis, speed.yaxis):
-        axis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
+    speed.set_xlim(curves.evaluations[0].min(initial=curves.steps.min()) - margin, curves.steps.max() + margin)
+    speed.yaxis.set_major_formatter(StrMethodFormatter(_PLAIN_NUMBER))
+    label_steps(speed)
     figure.align_ylabels()
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 
-def _curve(panel: Axes, steps: Values, values: Values, name: str, label: str | None = None) -> None:
-    panel.set_ylabel(name)
+def label_steps(panel: Axes) -> None:
+    panel.set_xlabel("Step")
+    panel.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=(1, 2, 5, 10)))
+    panel.xaxis.set_major_formatter(StrMethodFormatter(_PLAIN_NUMBER))
+
+
+def draw_curve(panel: Axes, steps: Values, values: Values, name: str, color: Any = _LINE, **style: Any) -> None:
+    panel.set_ylabel(name, parse_math=False)
     panel.grid(axis="y", alpha=0.25)
     panel.spines[["top", "right"]].set_visible(False)
     known = ~np.isnan(values)
@@ -56,9 +67,9 @@ def _curve(panel: Axes, steps: Values, values: Values, name: str, label: str | N
         sizes = np.diff(starts, append=len(steps))
         lowest, highest = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
         steps, values = np.add.reduceat(steps, starts) / sizes, np.add.reduceat(values, starts) / sizes
-        panel.fill_between(steps, lowest, highest, color=_LINE, alpha=0.25, linewidth=0.5, zorder=2)
+        panel.fill_between(steps, lowest, highest, color=color, alpha=0.25, linewidth=0.5, zorder=2)
     marker = "o" if len(steps) <= _MAX_MARKERS else ""
-    panel.plot(steps, values, color=_LINE, linewidth=1.2, marker=marker, markersize=3, label=label, zorder=3)
+    panel.plot(steps, values, color=color, linewidth=1.2, marker=marker, markersize=3, zorder=3, **style)
 
 
 def _mark_interruptions(panels: list[Axes], positions: Values) -> None:

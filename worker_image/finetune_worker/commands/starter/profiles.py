@@ -57,9 +57,10 @@ class Profile:
         repeats = 1 < self.distinct <= min(_MOST_LABELS, len(self.values) * 2 / 3)
         return repeats and self.length <= _LONGEST_LABEL and not self.has_structure
 
-    @property
+    @cached_property
     def is_named_as_bookkeeping(self) -> bool:
-        return bool(_BOOKKEEPING.search(self.words))
+        is_prose = not self.is_label and _mostly([len(str(value).split(maxsplit=4)) > 3 for value in self.values])
+        return bool(_BOOKKEEPING.search(self.words)) and (not is_prose or self.has_structure)
 
     @property
     def is_bookkeeping(self) -> bool:
@@ -73,7 +74,8 @@ class Profile:
             return names.index(self.words)
         if self.is_named_as_bookkeeping:
             return None
-        return next((len(names) + rank for rank, name in enumerate(names) if name in self.words.split()), None)
+        words = [word for word in self.words.split() if len(word) > 1]
+        return next((len(names) + rank for rank, name in enumerate(names) if name in words), None)
 
 
 def profiles_of(rows: list[Cells]) -> list[Profile]:

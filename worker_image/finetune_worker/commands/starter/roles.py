@@ -68,7 +68,9 @@ def questions_and_answers(profiles: list[Profile]) -> Iterator[Reading]:
         answer = _by_name(columns, _ANSWERS, prefers_words=True)
         others = _others(columns, answer)
         prompt = _prompt_among(others)
-        if not answer and prompt:
+        if not answer and not _is_a_text(prompt):
+            answer = next((each for each in reversed(columns) if each.is_label and not each.is_bookkeeping), None)
+        elif not answer and prompt:
             answer = _answer_among(_others(columns, prompt), prompt)
             if answer and not answer.is_label and not answer.has_structure and not _by_name(others, _PROMPTS):
                 # Of two texts, the first asks and the second answers.
@@ -101,7 +103,8 @@ def answering(prompts: list[Profile], answer: Profile, profiles: list[Profile]) 
 
 def single_texts(profiles: list[Profile]) -> Iterator[Reading]:
     """A text with no answer is a document to learn, or a prompt for grpo."""
-    if text := _prompt_among([each for each in profiles if not each.has_structure]):
+    text = _prompt_among([each for each in profiles if not each.has_structure])
+    if text and _is_a_text(text):
         is_document = text.rank_in(_DOCUMENTS) is not None or (
             text.rank_in(_PROMPTS[:10]) is None and not all(str(value).rstrip().endswith("?") for value in text.values)
         )
@@ -152,13 +155,22 @@ def _answer_among(profiles: list[Profile], prompt: Profile) -> Profile | None:
         usable = [each for each in usable if each.words not in ("source", "title", "subject", "domain")]
         usable = [each for each in usable if each.is_label or prompt.length < _DOCUMENT_CHARACTERS]
     usable = [each for each in usable if each.rank_in(_CONTEXTS) is None and each.words not in ("system", "tools")]
+    if prompt.words == "prompt":
+        # Prompts alone are a format, whose numbers are for the rewards.
+        usable = [each for each in usable if not each.is_numeric]
     # The column to predict usually comes last.
     kinds = ([each for each in usable if each.is_label and not each.is_numeric], usable)
     return next((kind[-1] for kind in kinds if kind), None)
 
 
+def _is_a_text(column: Profile | None) -> bool:
+    if not column:
+        return False
+    return not column.is_label or column.length >= _PROSE_CHARACTERS or column.rank_in(_PROMPTS) is not None
+
+
 def _prompt_columns(prompt: Profile | None, others: list[Profile]) -> list[Profile]:
-    if prompt and (not prompt.is_label or prompt.length >= _PROSE_CHARACTERS or prompt.rank_in(_PROMPTS) is not None):
+    if prompt and _is_a_text(prompt):
         context = _by_name([each for each in _others(others, prompt) if not each.is_label], _CONTEXTS)
         both = [prompt, context] if context and not prompt.has_turns else [prompt]
         return sorted(both, key=others.index)

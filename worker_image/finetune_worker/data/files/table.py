@@ -81,6 +81,9 @@ def likely_header(top: Lines) -> Header:
 def fitting_header(top: Lines) -> Header:
     """Returns the first line whose cells the lines below it match, which a title with a comma's do not."""
     lines = dict(top)
+    # A first line with a space after its commas, and a blank line below it, is a title.
+    if len(top) > 2 and top[0][0] + 1 not in lines and top[1][0] + 1 in lines and next(_splits(top, 0)).is_spaced:
+        top = top[1:]
     below = [lines.get(number, "\n") for number in range(1, min(top[-1][0], _MAX_TOP_LINE) + 1)]
     splits = (header for index in range(len(top)) for header in _splits(top, index))
     several = [header for header in splits if sum(map(bool, header.names)) > 1]
