@@ -2,9 +2,6 @@
 
 import sys
 
-# PEFT would import bitsandbytes, which asks the Hub for a kernel and complains, although nothing is quantised here.
-sys.modules["bitsandbytes"] = None
-
 import torch
 import transformers
 from peft import PeftConfig, PeftModel
@@ -36,4 +33,6 @@ def main(folder: str, question: str) -> None:
 
 
 if __name__ == "__main__":
+    # PEFT would import bitsandbytes, which asks the Hub for a kernel and complains, although nothing is quantised here.
+    sys.modules["bitsandbytes"] = None
     main(*sys.argv[1:])
