@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 from finetune_api.job import FineTuneJob
 from finetune_api.messages import Outcome
-from finetune_worker.common.errors import InvalidData, InvalidModel
+from finetune_worker.common.errors import InvalidCode, InvalidData, InvalidModel
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +40,9 @@ def _first_problem(
     inputs = Inputs(str(folder.absolute()), cache)
     try:
         if not may_be_elsewhere:
-            preflight.require_model_files(job.spec.model, inputs)
+            preflight.require_model_and_code(job.spec, inputs)
         preflight.require_readable_data(job.spec, inputs, may_be_elsewhere)
-    except (InvalidData, InvalidModel) as problem:
+    except (InvalidCode, InvalidData, InvalidModel) as problem:
         # The run folder is looked at last, since it may be in a bucket.
         return None if run_folder and store_at(run_folder, cache).exists(identity.FILE) else problem.outcome()
     return None

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+from finetune_api.status import Baseline
 from finetune_client.cli.main import app
 from finetune_client.cli.plot_curves import Curves
 from finetune_client.cli.plot_figure import draw
@@ -114,3 +115,13 @@ def test_metrics_that_cannot_be_drawn_are_named(folder, content, code, message):
     result = plot(folder, "--to", folder / "plot.png")
     assert (result.exit_code, message in result.stderr) == (code, True)
     assert not (folder / "plot.png").exists()
+
+
+def test_each_metric_has_a_panel_that_starts_from_the_baseline():
+    scores = {"eval_metrics": {"exactMatch": 0.5, "length": 40}}
+    records = [record.model_copy(update=scores) if record.eval_loss else record for record in steps(1, 5)]
+    curves = Curves.parse(lines(records), Baseline(loss=9, metrics={"exactMatch": 0.25}))
+    loss, exact, length, *_ = draw(curves, "job").axes
+    assert loss.lines[1].get_xydata().tolist() == [[0, 9], [5, 2.5]]
+    assert (exact.get_ylabel(), exact.lines[0].get_xydata().tolist()) == ("exactMatch", [[0, 0.25], [5, 0.5]])
+    assert (length.get_ylabel(), length.lines[0].get_xydata().tolist()) == ("length", [[5, 40]])

@@ -55,10 +55,11 @@ def test_the_message_is_the_workers(read, name, content, source, data, method):
     assert first_problem(job_of(source, data=data, method=method), read.folder) == workers.value.outcome()
 
 
-def test_a_missing_model_is_named(read):
+def test_a_missing_model_or_code_is_named(read):
     read.put("rows.jsonl", ROW)
     problem = first_problem(job_of("rows.jsonl", model={"path": "gone"}), read.folder)
     assert (problem.reason, "model.path gone: there is no such folder" in problem.message) == ("InvalidModel", True)
+    assert first_problem(job_of("rows.jsonl", code={"path": "gone"}), read.folder).reason == "InvalidCode"
 
 
 def test_rows_that_are_skipped_refuse_nothing_while_any_other_may_be_good(read):

@@ -21,7 +21,9 @@ def export(
     run_folder: RunFolder,
     to: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder, or its s3:// URI.")],
     step: Annotated[int | None, typer.Option(metavar="N", help="The checkpoint's step. Absent: the newest.")] = None,
-    best: Annotated[bool, typer.Option("--best", help="The checkpoint with the lowest evaluation loss.")] = False,
+    best: Annotated[
+        bool, typer.Option("--best", help="The best checkpoint, by evaluation.best or else the loss.")
+    ] = False,
     merge: Annotated[bool, typer.Option("--merge", help="Fold the adapter into the base model.")] = False,
     dtype: Annotated[Dtype, typer.Option(help="The dtype of the weights. auto: the base model's.")] = Dtype.AUTO,
     model: Annotated[str | None, typer.Option(metavar="DIR", help="The base model, if it has moved.")] = None,

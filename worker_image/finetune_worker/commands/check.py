@@ -45,8 +45,11 @@ def preview(job: FineTuneJob, folder: Path, storage: Path, rows: int, memory: in
     with TemporaryDirectory(prefix="finetune-check-") as scratch:
         inputs = Inputs.at(NodeConfig(storage, folder, Path(scratch, "cache"), single_host=True), assignment, spec)
         files, store = locate(spec.model, inputs, weights=False), FolderStore(Path(scratch))
-        summary = prepare(spec, files, find_sources(spec.data, inputs), store, _KEY)
-        loaders.require_embeddings_for(summary.largest_id, loaders.load_config(files), files)
+        sources = find_sources(spec.data, inputs)
+        # A model of a kind that cannot train is named as that, and not for its tokenizer.
+        config, tokenizer = loaders.load_config(files), loaders.load_tokenizer(files)
+        summary = prepare(spec, files, sources, store, _KEY, tokenizer=tokenizer)
+        loaders.require_embeddings_for(summary.largest_id, config, files)
         dataset = Dataset(store, _KEY)
         summary, expected = with_warnings(summary, spec, files), _forecast(spec, files, summary, memory)
         about_serving = expected.warnings if expected else []
@@ -56,7 +59,7 @@ def preview(job: FineTuneJob, folder: Path, storage: Path, rows: int, memory: in
             summary.model_copy(update={"warnings": [*summary.warnings, *about_serving]}),
             BatchSampler(len(dataset), spec.training, spec.data.shuffle).total_steps,
             [dataset[index] for index in range(min(rows, len(dataset)))],
-            loaders.load_tokenizer(files),
+            tokenizer,
             expected,
         )
 

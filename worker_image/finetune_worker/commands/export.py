@@ -13,7 +13,7 @@ from finetune_worker.checkpoint.export import export
 from finetune_worker.checkpoint.model_card import ModelCard
 from finetune_worker.checkpoint.reader import CheckpointReader
 from finetune_worker.common.errors import CheckpointsDamaged, InvalidModel
-from finetune_worker.data.dataset import stored_summary
+from finetune_worker.data.dataset import read_summary
 from finetune_worker.models.files import ModelFiles, locate
 from finetune_worker.models.model_spec import ModelSpec
 from finetune_worker.run import identity
@@ -61,7 +61,7 @@ def export_run(folder: str, to: str, options: ExportOptions, cache: Path) -> int
         if checkpoint.manifest.run_id != run.run_id:
             raise CorruptCheckpoint("it belongs to another run")
         files = _base_model(run, spec, folder, options, cache)
-        if not (data := stored_summary(store, run.data_key)):
+        if not (data := read_summary(store, run.data_key)):
             log.warning("data/ is incomplete, so the export has only the stop tokens that the base model declares.")
         model_spec = ModelSpec(spec, files)
         model_card = ModelCard.of(run, model_spec, data.counts if data else None)

@@ -10,7 +10,6 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from finetune_api.spec import Spec
-from finetune_api.what import Model
 from finetune_worker.data import column_templates, file_patterns, files
 from finetune_worker.data.decoders.process import Decoder
 from finetune_worker.data.discovery import FoundSource, explaining_os_errors, find_source, sources_of
@@ -19,6 +18,7 @@ from finetune_worker.data.formats import ExampleReader, for_method
 from finetune_worker.data.rows import BadRow
 from finetune_worker.data.sources import all_skipped, no_rows, reason_to_skip, refusal
 from finetune_worker.data.warnings import DataWarnings
+from finetune_worker.run.code_files import CodeFiles
 from finetune_worker.storage.paths import Inputs
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,10 @@ class _Start:
     first_skip: str = ""
 
 
-def require_model_files(model: Model, inputs: Inputs) -> None:
+def require_model_and_code(spec: Spec, inputs: Inputs) -> None:
+    if spec.code and spec.code.path and _is_missing(spec.code.path, inputs):
+        CodeFiles.from_source(spec.code.path, inputs)
+    model = spec.model
     paths = [
         model.path,
         model.adapter and model.adapter.path,

@@ -53,11 +53,19 @@ class DataSummary(Document):
     warnings: list[str]
 
 
+def read_summary(store: Store, key: str) -> DataSummary | None:
+    """Returns the summary even if the rows are gone, as they are after `finetune prune`."""
+    with suppress(FileNotFoundError, ValueError):
+        return DataSummary.model_validate_json(store.read(f"data/{key}.json"))
+    return None
+
+
 def stored_summary(store: Store, key: str) -> DataSummary | None:
     """Returns None if the dataset was never written, or if a copy of the run folder left it incomplete."""
-    with suppress(FileNotFoundError, ValueError):
-        summary = DataSummary.model_validate_json(store.read(f"data/{key}.json"))
-        return summary if all(store.size(name) == size for name, size in _file_sizes(key, summary).items()) else None
+    with suppress(FileNotFoundError):
+        summary = read_summary(store, key)
+        if summary and all(store.size(name) == size for name, size in _file_sizes(key, summary).items()):
+            return summary
     return None
 
 
