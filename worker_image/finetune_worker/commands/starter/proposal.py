@@ -10,13 +10,14 @@ from finetune_api import API_VERSION, KIND
 from finetune_api.base import MAX_NAME_LENGTH
 from finetune_api.what import HUB_DATA, Model, Source
 from finetune_worker.commands.starter import settings
-from finetune_worker.commands.starter.base_model import DEFAULT_MODEL, BaseModel, describe_model
+from finetune_worker.commands.starter.model_traits import DEFAULT_MODEL, ModelTraits, describe_model
 from finetune_worker.commands.starter.choice import choose_reading, named_reading, source_for
 from finetune_worker.commands.starter.roles import Reading
 from finetune_worker.commands.starter.sampling import sample
 from finetune_worker.commands.starter.survey import Survey, survey
 from finetune_worker.common.errors import InvalidData
 from finetune_worker.data import file_patterns, files
+from finetune_worker.data.columns import list_names
 from finetune_worker.data.discovery import FoundSource, find_source
 from finetune_worker.data.formats import for_method
 from finetune_worker.data.sources import no_rows
@@ -24,7 +25,8 @@ from finetune_worker.storage.paths import Inputs
 
 # Messages name this in the place of a field of the job.
 _ARGUMENT = "DATA"
-_MOST_LISTED_FILES = 8
+# A job takes no more sources.
+_MOST_LISTED_FILES = 256
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class _Draft:
     reading: Reading
     survey: Survey
     notes: list[str]
-    base: BaseModel = field(default_factory=BaseModel)
+    base: ModelTraits = field(default_factory=ModelTraits)
 
     def model(self, name: str, inputs: Inputs) -> dict[str, Any]:
         is_path = "://" in name or name.startswith(("/", ".", "~")) or Path(name).is_dir()
@@ -100,7 +102,7 @@ class _Draft:
     def given_held_out(self, held_out: FoundSource | None, whole: FoundSource) -> dict[str, Any]:
         if not held_out:
             return {}
-        names = ", ".join(PurePosixPath(file.name).name for file in held_out.files)
+        names = list_names(file.name for file in held_out.files)
         try:
             found = _survey(held_out, self.reading)
         except InvalidData as problem:
@@ -161,13 +163,18 @@ def _split(whole: FoundSource) -> tuple[FoundSource, FoundSource | None]:
     held_out = splits.get("validation") or splits.get("test") or []
     train = [name for name in by_name if all(name not in splits.get(split, ()) for split in ("validation", "test"))]
     is_folder = all(name != file.name for name, file in by_name.items()) and not path.startswith(HUB_DATA)
-    if not (is_folder and held_out and train) or len(by_name) > 2 * _MOST_LISTED_FILES:
+    if not (is_folder and held_out and train) or max(len(train), len(held_out)) > _MOST_LISTED_FILES:
         return whole, None
     return replace(whole, files=[by_name[n] for n in train]), replace(whole, files=[by_name[n] for n in held_out])
 
 
 def _sources(part: FoundSource, whole: FoundSource, reading: Reading) -> list[dict[str, Any]]:
-    paths = [whole.source.path] if part is whole else [file.name for file in part.files]
+    paths = [file.name for file in part.files]
+    folder = paths[0].rpartition("/")[0]
+    if part is whole:
+        paths = [whole.source.path]
+    elif len(paths) > 1 and paths == [file.name for file in whole.files if file.name.startswith(f"{folder}/")]:
+        paths = [folder]
     sources = (source_for(reading, _as_written(path), whole.source.encoding) for path in paths)
     return [source.model_dump(exclude_defaults=True) for source in sources]
 

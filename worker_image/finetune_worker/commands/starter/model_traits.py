@@ -13,7 +13,7 @@ _SMALL_WIDTH = 1024
 
 
 @dataclass(frozen=True)
-class BaseModel:
+class ModelTraits:
     """The defaults are what is assumed of a model whose files cannot be read."""
 
     context: int = 2048
@@ -25,22 +25,22 @@ class BaseModel:
     problem: str = ""
 
 
-def describe_model(model: Model, inputs: Inputs) -> BaseModel:
+def describe_model(model: Model, inputs: Inputs) -> ModelTraits:
     if model.name == DEFAULT_MODEL:
         # These are known, so that the command needs no network.
-        return BaseModel(context=8192, is_small=True, writes_tools=False, writes_reasoning=False)
+        return ModelTraits(context=8192, is_small=True, writes_tools=False, writes_reasoning=False)
     try:
         from finetune_worker.models.files import locate
 
         small = locate(model, inputs, weights=False).small_files()
         config, template = small.settings(CONFIG), "".join(small.chat_templates().values())
         config |= config.get("text_config") or {}
-        return BaseModel(
-            context=int(config.get("max_position_embeddings") or config.get("n_positions") or BaseModel.context),
+        return ModelTraits(
+            context=int(config.get("max_position_embeddings") or config.get("n_positions") or ModelTraits.context),
             is_small=int(config.get("hidden_size") or config.get("n_embd") or 2 * _SMALL_WIDTH) <= _SMALL_WIDTH,
             has_template=bool(template),
             writes_tools="tool_calls" in template,
             writes_reasoning="reasoning_content" in template or "thinking" in template,
         )
     except (JobError, ModuleNotFoundError, OSError, ValueError, TypeError, LookupError) as error:
-        return BaseModel(problem=first_line(error))
+        return ModelTraits(problem=first_line(error))
