@@ -24,7 +24,7 @@ def first_problem(
         return None
     try:
         with TemporaryDirectory(prefix="finetune-") as cache:
-            return _first_problem(job, folder, run_folder and str(run_folder), may_be_elsewhere, Path(cache))
+            return _first_problem(job, folder, str(run_folder) if run_folder else None, may_be_elsewhere, Path(cache))
     except Exception as error:  # Such as a reader that is not installed. The job meets any real fault, and words it.
         log.debug("The job's files could not be looked at: %r", error)
         return None

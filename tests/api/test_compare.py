@@ -3,11 +3,11 @@
 import json
 
 import pytest
-from finetune_client.cli.compare_figure import draw
 from typer.testing import CliRunner
 
 from finetune_api.spec import Spec
 from finetune_api.status import Baseline
+from finetune_client.cli.compare_figure import draw
 from finetune_client.cli.main import app
 from finetune_client.cli.plot_curves import Curves
 from finetune_worker.run import evaluations, identity

@@ -224,7 +224,8 @@ def test_a_document_is_cut_into_rows(init):
 
 
 @pytest.mark.parametrize(
-    "name", ["no", "1e3", "a: b #c", "{{ 7 * 7 }} {% x", 'it\'s "so"\\', "a.b", "質問\x1b[2J\u2028"]
+    "name",
+    ["no", "{{ 7 * 7 }} {% x: #'\"\\ 質\x1b[2J\u2028", in_matrix("1e3", id="number"), in_matrix("a.b", id="dot")],
 )
 def test_a_columns_name_survives_yaml_and_jinja(init, name):
     rows = each(lambda ticket, team: {name: ticket, "size": 7, f"{name}!": {"team": team}})
@@ -295,6 +296,7 @@ def test_no_job_is_printed_for_data_that_cannot_be_read(folder, content, argumen
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_a_table_needs_no_extra_and_parquet_names_it(folder):
     put(folder, "rows.csv", table(HEADER))
     put(folder, "rows.parquet", b"PAR1\x15")

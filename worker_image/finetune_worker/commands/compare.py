@@ -60,7 +60,8 @@ class ComparedRun:
     history: bytes
 
 
-def read_run(store: Store, name: str, phase: str | None = None) -> ComparedRun:
+def read_run(store: Store, name: str, phase: str | None, how: dict[str, Any]) -> ComparedRun:
+    """`phase` is the job's, if there is one. `how` has the spec's fields that run.json leaves out, where known."""
     run, result = identity.read(store), None
     with suppress(FileNotFoundError, ValueError):
         result = Result.read(store)
@@ -80,7 +81,7 @@ def read_run(store: Store, name: str, phase: str | None = None) -> ComparedRun:
     if (step := _best_step(store, result)) in evaluated:
         best = evaluated[step]
         summary.best = Best(step=best.step, eval_loss=best.eval_loss, eval_metrics=best.eval_metrics or {})
-    return ComparedRun(summary, _settings(run, spec, result), b"".join(lines))
+    return ComparedRun(summary, _settings(run, spec, how, result), b"".join(lines))
 
 
 def differences(runs: list[ComparedRun]) -> dict[str, list[Any]]:
@@ -123,11 +124,11 @@ def _best_step(store: Store, result: Result | None) -> int | None:
     return None
 
 
-def _settings(run: Identity, spec: Spec, result: Result | None) -> dict[str, Any]:
+def _settings(run: Identity, spec: Spec, how: dict[str, Any], result: Result | None) -> dict[str, Any]:
     # The spec was validated again, so a run of an earlier release has the defaults of the fields added since.
     fields = identity.defining_fields(spec)
     fields.pop("storage", None)
-    settings = dict(_flattened("", fields))
+    settings = dict(_flattened("", fields | how))
     if result:
         settings |= {"strategy.type": result.strategy} | ({"device": result.device} if result.device else {})
     data = checksum(" ".join(run.data_fingerprints).encode())

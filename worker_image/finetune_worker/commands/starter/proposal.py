@@ -10,8 +10,8 @@ from finetune_api import API_VERSION, KIND
 from finetune_api.base import MAX_NAME_LENGTH
 from finetune_api.what import HUB_DATA, Model, Source
 from finetune_worker.commands.starter import settings
-from finetune_worker.commands.starter.model_traits import DEFAULT_MODEL, ModelTraits, describe_model
 from finetune_worker.commands.starter.choice import choose_reading, named_reading, source_for
+from finetune_worker.commands.starter.model_traits import DEFAULT_MODEL, ModelTraits, describe_model
 from finetune_worker.commands.starter.roles import Reading
 from finetune_worker.commands.starter.sampling import sample
 from finetune_worker.commands.starter.survey import Survey, survey
