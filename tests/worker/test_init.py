@@ -14,7 +14,7 @@ import yaml
 from pyarrow import parquet
 from typer.testing import CliRunner
 
-from finetune_client.cli import bounded_yaml
+from finetune_client import bounded_yaml
 from finetune_client.cli.main import app
 from tests.support.cases import in_matrix
 from tests.support.models import byte_tokenizer
@@ -25,6 +25,11 @@ TEAMS = ("billing", "support", "sales")
 TICKETS = [(f"Ticket {number}, which is about {TEAMS[number % 3]}", TEAMS[number % 3]) for number in range(30)]
 PROSE = "This answer goes on for a good deal longer than any label or short reply would. "
 CALL = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}]}
+
+
+def first(count, cases):
+    """Leaves all but the first few cases to the matrix."""
+    return [(pytest.param if index < count else in_matrix)(*case, id=str(index)) for index, case in enumerate(cases)]
 
 
 def table(header, rows=TICKETS, separator=","):
@@ -145,45 +150,47 @@ def test_a_known_format_is_no_guess(init, content, method, metrics):
 
 @pytest.mark.parametrize(
     ("make", "columns"),
-    [
-        (lambda ticket, team: {"text": ticket, "label": team}, {"prompt": "text", "completion": "label"}),
-        (
-            lambda ticket, team: {"label": TEAMS.index(team), "label_text": team, "Sentence": ticket},
-            {"prompt": "Sentence", "completion": "label_text"},
-        ),
-        (
-            lambda ticket, team: {"Abteilung": team, "Datum": "1.2.2024", "Anliegen": ticket},
-            {"prompt": "Anliegen", "completion": "Abteilung"},
-        ),
-        (lambda ticket, team: {"en": ticket, "de": f"Das {ticket}"}, {"prompt": "en", "completion": "de"}),
-        (
-            lambda ticket, team: {"instruction": ticket, "context": ticket, "response": PROSE, "category": team},
-            {"instruction": "instruction", "input": "context", "output": "response"},
-        ),
-        (
-            lambda ticket, team: {"system": "Sort.", "question": ticket, "answer": team},
-            {"prompt": "question", "completion": "answer", "system": "system"},
-        ),
-        (lambda ticket, team: {"dialog": turns(ticket, team)}, {"messages": "dialog"}),
-        (
-            lambda ticket, team: {
-                "request": {"messages": turns(ticket)},
-                "response": {"choices": [{"message": turns(ticket, team)[1]}]},
-            },
-            {"prompt": "request.messages", "completion": "response.choices.0.message"},
-        ),
-        (
-            lambda ticket, team: {"question": ticket, "good_answer": team, "bad_answer": "no"},
-            {"prompt": "question", "chosen": "good_answer", "rejected": "bad_answer"},
-        ),
-        (
-            lambda ticket, team: {"question": ticket, "chosen": team, "rejected": "no"},
-            {"prompt": "question", "chosen": "chosen", "rejected": "rejected"},
-        ),
-        (lambda ticket, team: {"question": ticket}, {"prompt": "question"}),
-        (lambda ticket, team: {"story": ticket + PROSE}, {"text": "story"}),
-    ],
-    ids=lambda value: "-".join(value.values()) if isinstance(value, dict) else "",
+    first(
+        3,
+        [
+            (lambda ticket, team: {"text": ticket, "label": team}, {"prompt": "text", "completion": "label"}),
+            (
+                lambda ticket, team: {"label": TEAMS.index(team), "label_text": team, "Sentence": ticket},
+                {"prompt": "Sentence", "completion": "label_text"},
+            ),
+            (
+                lambda ticket, team: {"Abteilung": team, "Datum": "1.2.2024", "Anliegen": ticket},
+                {"prompt": "Anliegen", "completion": "Abteilung"},
+            ),
+            (lambda ticket, team: {"en": ticket, "de": f"Das {ticket}"}, {"prompt": "en", "completion": "de"}),
+            (
+                lambda ticket, team: {"instruction": ticket, "context": ticket, "response": PROSE, "category": team},
+                {"instruction": "instruction", "input": "context", "output": "response"},
+            ),
+            (
+                lambda ticket, team: {"system": "Sort.", "question": ticket, "answer": team},
+                {"prompt": "question", "completion": "answer", "system": "system"},
+            ),
+            (lambda ticket, team: {"dialog": turns(ticket, team)}, {"messages": "dialog"}),
+            (
+                lambda ticket, team: {
+                    "request": {"messages": turns(ticket)},
+                    "response": {"choices": [{"message": turns(ticket, team)[1]}]},
+                },
+                {"prompt": "request.messages", "completion": "response.choices.0.message"},
+            ),
+            (
+                lambda ticket, team: {"question": ticket, "good_answer": team, "bad_answer": "no"},
+                {"prompt": "question", "chosen": "good_answer", "rejected": "bad_answer"},
+            ),
+            (
+                lambda ticket, team: {"question": ticket, "chosen": team, "rejected": "no"},
+                {"prompt": "question", "chosen": "chosen", "rejected": "rejected"},
+            ),
+            (lambda ticket, team: {"question": ticket}, {"prompt": "question"}),
+            (lambda ticket, team: {"story": ticket + PROSE}, {"text": "story"}),
+        ],
+    ),
 )
 def test_other_columns_are_guessed_and_named(init, make, columns):
     job = init("rows.jsonl", each(make))
@@ -196,21 +203,22 @@ HEADER = ("Customer text", "Team")
 
 @pytest.mark.parametrize(
     ("name", "content", "arguments"),
-    [
-        ("a.csv", "Tickets, by team, in March\n\n" + table(HEADER, separator=";"), ()),
-        ("a.tsv", table(HEADER, separator="\t").encode("utf-16"), ("--encoding", "utf-16")),
-        ("a.txt", table(HEADER, separator="\t"), ()),
-        ("a.csv.gz", gzip.compress(table(HEADER).encode("utf-8-sig")), ()),
-        ("a.json", json.dumps([dict(zip(HEADER, row, strict=True)) for row in TICKETS], indent=1), ()),
-        in_matrix("a.xlsx", workbook(["March"], *map(list, [HEADER, *TICKETS])), (), id="xlsx"),
-        in_matrix(
-            "a.parquet",
-            as_parquet(**dict(zip(HEADER, zip(*TICKETS, strict=True), strict=True)), blob=[b"\xff"] * 30),
-            (),
-            id="parquet",
-        ),
-    ],
-    ids=lambda value: value if isinstance(value, str) and len(value) < 10 else "",
+    first(
+        2,
+        [
+            ("a.csv", "Tickets, by team, in March\n\n" + table(HEADER, separator=";"), ()),
+            ("a.tsv", table(HEADER, separator="\t").encode("utf-16"), ("--encoding", "utf-16")),
+            ("a.txt", table(HEADER, separator="\t"), ()),
+            ("a.csv.gz", gzip.compress(table(HEADER).encode("utf-8-sig")), ()),
+            ("a.json", json.dumps([dict(zip(HEADER, row, strict=True)) for row in TICKETS], indent=1), ()),
+            ("a.xlsx", workbook(["March"], *map(list, [HEADER, *TICKETS])), ()),
+            (
+                "a.parquet",
+                as_parquet(**dict(zip(HEADER, zip(*TICKETS, strict=True), strict=True)), blob=[b"\xff"] * 30),
+                (),
+            ),
+        ],
+    ),
 )
 def test_each_type_of_file_gives_the_same_rows(init, name, content, arguments):
     job = init(name, content, *arguments)

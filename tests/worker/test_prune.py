@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 from typer.testing import CliRunner
@@ -10,12 +11,11 @@ from finetune_client.cli.main import app
 from finetune_worker.commands.prune import plan_pruning
 from finetune_worker.storage.folder_store import FolderStore
 from tests.releases.release import RELEASES
+from tests.support.models import write_rows
 
-# At this rate the evaluation loss is lowest before the last step.
 SETTINGS = {
-    "data": {"evalFraction": 0.2},
     "lora": {},
-    "training": {"maxSteps": 4, "learningRate": 0.2, "schedule": "constant"},
+    "training": {"maxSteps": 4, "learningRate": 0.02, "schedule": "constant"},
     "checkpoint": {"keep": 4},
     "evaluation": {"everySteps": 1, "metrics": [{"name": "exactMatch"}], "maxNewTokens": 2},
     "output": {"snapshotEverySteps": 2},
@@ -39,15 +39,26 @@ def best_step(folder):
 
 
 @pytest.fixture(scope="module")
-def finished(make_trial):
-    (trial := make_trial(**SETTINGS)).finish()
+def make_run(make_trial, tmp_path_factory):
+    """The held-out answers are unlike those that are learnt, so the evaluation loss is lowest before the last step."""
+    folder = tmp_path_factory.mktemp("rows")
+    data = {
+        split: [{"path": str(write_rows(folder / split, [{"prompt": "?", "completion": answer}] * 5))}]
+        for split, answer in {"train": "a" * 30, "eval": "0123456789BCDEFGHIJKLMNOPQRSTUVWXYZ"}.items()
+    }
+    return partial(make_trial, data=data, **SETTINGS)
+
+
+@pytest.fixture(scope="module")
+def finished(make_run):
+    (trial := make_run()).finish()
     assert (steps_in(trial.folder), best_step(trial.folder) < 4) == ([1, 2, 3, 4], True)
     return trial
 
 
 @pytest.fixture
-def copy(finished, make_trial):
-    trial = make_trial(**SETTINGS)
+def copy(finished, make_run):
+    trial = make_run()
     shutil.copytree(finished.folder, trial.folder)
     return trial
 
@@ -77,12 +88,12 @@ def test_a_pruned_run_exports_the_same_files(finished, copy, tmp_path, options):
     assert contents(tmp_path / "pruned") == contents(tmp_path / "whole")
 
 
-def test_a_pruned_run_is_still_finished_and_continues_as_before(finished, copy, make_trial):
+def test_a_pruned_run_is_still_finished_and_continues_as_before(finished, copy, make_run):
     finetune("prune", copy.folder)
     pruned = contents(copy.folder)
     copy.finish()
     assert contents(copy.folder) == pruned
-    children = [make_trial(**SETTINGS, continueFrom={"path": str(parent.folder)}) for parent in (finished, copy)]
+    children = [make_run(continueFrom={"path": str(parent.folder)}) for parent in (finished, copy)]
     for child in children:
         child.finish(training={"maxSteps": 5})
     assert children[0].curve == children[1].curve

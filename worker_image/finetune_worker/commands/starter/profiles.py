@@ -13,7 +13,7 @@ from finetune_worker.data.columns import as_number, as_truth, folded
 # These names say that a column is about a row, and no part of it.
 _BOOKKEEPING = re.compile(
     r"\b(id|idx|uid|uuid|guid|key|index|no|nr|unnamed|date|time|timestamp|created|updated|url|link|hash|split|"
-    r"licen[cs]e|author|meta|metadata|version|lang|language|model|count|length|file|filename|path)\b"
+    r"licen[cs]e|author|meta|metadata|version|lang|language|model|file|filename|path)\b"
 )
 _DATE_OR_CODE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].{0,30})?|\w+://\S+|\S+@\S+|[-\w#]*\d[-\w]*")
 _MAX_DEPTH, _MOST_LABELS, _LONGEST_LABEL = 3, 200, 60
