@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from finetune_operator.manifests.merge import merge
 from tests.releases.release import RELEASES
 from tests.releases.test_run_folders import files_in, trial_on
 from tests.support.cases import ENGINE_MODULES, first_of_kind, in_matrix
@@ -154,7 +155,9 @@ def test_the_same_data_counts_its_epochs_from_the_parents_start_and_a_job_is_fou
     ],
 )
 def test_what_cannot_be_continued_is_refused_with_the_reason(trial_of, parent, edits, words):
-    outcome = trial_of(6, parent, lora={}).attempt(**edits).outcome
+    child = trial_of(6, parent, lora={})
+    child.settings = merge(child.settings, edits)
+    outcome = child.attempt().outcome
     assert (outcome.reason, words in outcome.message) == ("InvalidParent", True), outcome
 
 
