@@ -59,7 +59,8 @@ def propose(request: Request, cache: Path) -> Proposal:
     draft = _Draft(reading, found, _guess_notes(reading))
     size = settings.expected_rows(found, sum(file.path.stat().st_size for file in train.files))
     spec = draft.model(request.model or DEFAULT_MODEL, inputs)
-    spec["data"] = data = {"train": _sources(train, whole, reading)}
+    data: dict[str, Any] = {"train": _sources(train, whole, reading)}
+    spec["data"] = data
     metrics = settings.metrics_for(found)
     data |= draft.given_held_out(held_out, whole)
     if "eval" not in data and (share := settings.held_out_share(found, size, bool(metrics))):
