@@ -45,14 +45,14 @@ def follow_first_model(folder, substitutions, timeout):
 
 def test_the_first_tutorial_trains_an_adapter_and_asks_it(folder, tiny_model):
     substitutions = {
-        f"{{name: {REAL_MODEL}}}": f"{{path: '{tiny_model()}'}}",
-        # A tiny random model learns no English in 24 steps.
-        "After:    I am Wick, the keeper of the lighthouse.": f"After: {WILDCARD}",
+        "init tickets.csv": f"init tickets.csv --model '{tiny_model()}'",
+        # A tiny random model learns no English in 60 steps.
+        "After:    shipping": f"After: {WILDCARD}",
     }
 
     follow_first_model(folder, substitutions, timeout=400)
 
-    losses = [json.loads(line)["loss"] for line in (folder / "runs/keeper/metrics.jsonl").read_text().splitlines()]
+    losses = [json.loads(line)["loss"] for line in (folder / "runs/tickets/metrics.jsonl").read_text().splitlines()]
     assert max(losses[-3:]) < min(losses[:3])
 
 
@@ -64,6 +64,8 @@ def test_the_first_tutorial_gives_its_answer_with_the_real_model(folder):
     follow_first_model(folder, {}, timeout=1400)
 
 
+# tests/e2e/test_client.py runs its three commands in `make test`, on the cluster that the other tests have started.
+@pytest.mark.matrix
 @pytest.mark.real_nodes
 def test_the_cluster_tutorial_finishes_a_job_and_leaves_nothing_behind(folder, empty_cluster, tiny_model):
     registry, _, image = empty_cluster.worker_image.rpartition("/")
@@ -71,24 +73,23 @@ def test_the_cluster_tutorial_finishes_a_job_and_leaves_nothing_behind(folder, e
         "REGISTRY=registry.example.com/ml": f"REGISTRY={registry}",
         "TAG=0.1.0": f"TAG={image.partition(':')[2]}",
         "STORAGE_CLASS=nfs": f"STORAGE_CLASS={empty_cluster.storage_class}",
-        # The nodes cannot reach the Hub, so a model goes onto the claim with the data.
-        f"{{name: {REAL_MODEL}}}": "{path: base}",
-        "files:/storage/helpdesk.jsonl\n": (
-            f"files:/storage/helpdesk.jsonl\nkubectl cp -n tutorial '{tiny_model()}' files:/storage/base\n"
-        ),
+        # The nodes cannot reach the Hub, so a model is uploaded with the data.
+        "init examples/tickets.csv": f"init examples/tickets.csv --model '{tiny_model()}'",
     }
     # The page runs in a clone, and the test must not write into the real one.
     for name in ("charts", "examples"):
         (folder / name).symlink_to(ROOT / name)
     environment = {
-        "PATH": f"{install.kubernetes_tools() / 'bin'}:{os.defpath}",
+        "PATH": f"{install.kubernetes_tools() / 'bin'}:{FINETUNE.parent}:{os.defpath}",
         "KUBECONFIG": str(empty_cluster.kubeconfig),
         "HOME": str(folder),
     }
 
-    follow(read_steps("first-cluster-job.md", substitutions, not_run=[BUILD_IMAGES]), folder, environment, timeout=400)
+    steps = read_steps("first-cluster-job.md", substitutions, not_run=[BUILD_IMAGES, PIP_INSTALL])
 
-    assert json.loads((folder / "runs/helpdesk/model/adapter_config.json").read_text())["r"] == 16
+    follow(steps, folder, environment, timeout=400)
+
+    assert json.loads((folder / "runs/tickets-model/adapter_config.json").read_text())["r"] == 16
     left = empty_cluster.kubectl("get", "namespaces,crds,clusterroles,clusterrolebindings", "--output=name").stdout
     assert [name for name in left.split() if "finetune" in name or "tutorial" in name] == []
 
