@@ -138,7 +138,8 @@ def test_a_killed_or_interrupted_upload_leaves_no_pod_no_job_and_no_file(cluster
             assert submit.wait(60) == exit_code, submit.printed()
         assert number == signal.SIGKILL or user.helpers == []
         wait_for(lambda: not user.helpers, "the pod to go", 90, 0.5)
-        assert (weights_on_the_claim(), cluster_job.kubectl("get", "ftj", "--output=name").stdout) == ("", "")
+        wait_for(lambda: not weights_on_the_claim(), "the draft to go", 30)
+        assert cluster_job.kubectl("get", "ftj", "--output=name").stdout == ""
 
     # A pod that never gets a node has no process that could notice that the client has gone.
     cluster_job.cluster.apply(claim("unbound", "ReadWriteMany", "no-such-class"), user.namespace)

@@ -19,8 +19,19 @@ from finetune_operator.manifests.platform import Platform
 from finetune_operator.manifests.pod import BadTemplate, worker_pod
 
 NAME = "finetune-files"
-# A container's first process gets only the signals that it handles.
-_WAIT = "import os, signal; signal.signal(signal.SIGTERM, lambda *_: os._exit(0)); signal.pause()"
+# The container's other processes are killed when this first one ends, so it lets them remove their drafts before that.
+_WAIT = """
+import os, signal, time
+signal.signal(signal.SIGTERM, lambda *_: None)
+signal.pause()
+try:
+    os.kill(-1, signal.SIGTERM)
+    for _ in range(100):
+        time.sleep(0.05)
+        os.kill(-1, 0)
+except OSError:
+    pass
+"""
 _POD_FIELDS = (
     *("securityContext", "imagePullSecrets", "serviceAccountName", "serviceAccount", "automountServiceAccountToken"),
     *("hostUsers", "enableServiceLinks", "dnsPolicy", "dnsConfig", "hostAliases", "restartPolicy"),
@@ -54,7 +65,7 @@ def files_pod(job: FineTuneJob, platform: str | None, needs_environment: bool, n
             **_only(spec, _POD_FIELDS),
             "containers": [container],
             "volumes": [each for each in spec["volumes"] if any(each["name"] == mount["name"] for mount in mounts)],
-            "terminationGracePeriodSeconds": 1,
+            "terminationGracePeriodSeconds": 5,
             **(_beside(neighbour) if neighbour else _where_workers_go(spec, original)),
         },
     }

@@ -16,7 +16,7 @@ from finetune_client.errors import ConnectionLost, FinetuneError
 from finetune_operator.manifests import Manifest
 
 _LEASE_SECONDS, _RENEWAL_SECONDS = 25, 4
-_POLL_SECONDS, _EXPLAIN_AFTER_SECONDS, _REMOVAL_SECONDS = 0.1, 5, 15
+_POLL_SECONDS, _EXPLAIN_AFTER_SECONDS, _REMOVAL_SECONDS = 0.1, 5, 30
 # A node may need minutes to pull the worker's image. Getting a node, or a new volume, takes less.
 START_SECONDS, _SCHEDULING_SECONDS = 1800, 300
 _HOPELESS = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "CreateContainerConfigError")

@@ -29,7 +29,8 @@ def serve(owns_pod: bool) -> None:
     def hang_up(*_: object) -> None:
         raise Disconnected
 
-    signal.signal(signal.SIGALRM, hang_up)
+    for number in (signal.SIGALRM, signal.SIGTERM):
+        signal.signal(number, hang_up)
     wire = Wire(read, write)
     with suppress(Disconnected, BrokenPipeError):
         write(GREETING)
@@ -39,6 +40,7 @@ def serve(owns_pod: bool) -> None:
                 _answer(wire, **request)
             except (FilesError, FileNotFoundError) as error:
                 wire.send_error(error)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if owns_pod:
         # The pod ends with its first process, and is then removed even if the client has been killed.
         os.kill(1, signal.SIGTERM)
