@@ -9,7 +9,7 @@ CRD := crds/finetunejob.yaml
 CHART_CRD := charts/finetune-operator/files/finetunejob.yaml
 
 .PHONY: install run test test-all test-fast test-simulated-cuda test-gpu lint format generate soak
-.PHONY: bench bench-memory bench-recovery bench-goodput bench-stall bench-scale bench-prepare bench-transfer
+.PHONY: bench bench-memory bench-recovery bench-goodput bench-stall bench-scale bench-prepare bench-check bench-transfer
 
 install: $(VENV)/installed
 
@@ -40,7 +40,7 @@ test-gpu: install
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch can use no GPU here, so no GPU test has run.")'
 	$(PYTEST) -m gpu --cuda $(ARGS)
 
-bench-memory bench-recovery bench-goodput bench-stall bench-scale bench-prepare bench-transfer: bench-%: install
+bench-memory bench-recovery bench-goodput bench-stall bench-scale bench-prepare bench-check bench-transfer: bench-%: install
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 bench: install

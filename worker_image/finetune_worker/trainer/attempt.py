@@ -1,6 +1,7 @@
 """One rank's part in an attempt: open the run folder, build the model, resume, train, and finish."""
 
 import logging
+import os
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +11,7 @@ from finetune_api.spec import Spec
 from finetune_worker.common import heartbeat
 from finetune_worker.common.errors import JobError
 from finetune_worker.common.launch import Launch
+from finetune_worker.common.redaction import Redactor
 from finetune_worker.distributed.group import Group, lost_a_peer
 from finetune_worker.run.result import Result
 from finetune_worker.storage.fence import Fence
@@ -95,5 +97,6 @@ def _store_traceback(context: AttemptContext, error: Exception) -> None:
     """Writes the traceback to the run folder, because a pod's log is deleted with the pod."""
     name = f"tracebacks/writer-{context.fence.writer}-rank-{context.group.rank}.txt"
     with suppress(JobError):
-        context.store.write(name, "".join(traceback.format_exception(error)).encode(errors="replace"))
+        text = Redactor(os.environ)("".join(traceback.format_exception(error)))
+        context.store.write(name, text.encode(errors="replace"))
         error.add_note(f"The traceback is in {context.store.uri(name)}.")
