@@ -1,14 +1,13 @@
 """The store for a run folder, or for a job's inputs, in an S3 bucket."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
 
-import boto3
-from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from filelock import FileLock
 from urllib3.exceptions import HTTPError
@@ -26,6 +25,7 @@ T = TypeVar("T")
 SCHEME = "s3://"
 _ADVICE = {
     "NoSuchBucket": "Create the bucket, or check AWS_ENDPOINT_URL.",
+    "AuthorizationHeaderMalformed": "Set AWS_REGION in the workers to the region of the bucket.",
     **dict.fromkeys(
         ("403", "AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "NoCredentialsError"),
         "Check the workers' AWS_* variables, and that they may list, read, write and delete there.",
@@ -38,6 +38,10 @@ class BucketStore(Store):
 
     def __init__(self, uri: str, cache: Path, retry_policy: RetryPolicy | None = None, timeout: float = 30) -> None:
         """`cache` is the folder for local copies. The AWS SDK finds the credentials and the endpoint as usual."""
+        # These take 0.2 s to import, which a command that uses no bucket should not pay.
+        import boto3
+        from botocore.config import Config
+
         super().__init__(retry_policy)
         self._bucket, _, self._prefix = uri.removeprefix(SCHEME).rstrip("/").partition("/")
         self._cache = cache
@@ -51,17 +55,18 @@ class BucketStore(Store):
             response_checksum_validation="when_required",
         )
         with self._translating_errors(""):
-            self._client = boto3.Session().client("s3", config=config)
+            # Amazon's other SDKs and its command line read AWS_REGION, but this one only AWS_DEFAULT_REGION.
+            self._client = boto3.Session(region_name=os.environ.get("AWS_REGION") or None).client("s3", config=config)
 
     def uri(self, name: str = "") -> str:
         return f"{SCHEME}{self._bucket}/{self._key(name)}".rstrip("/")
 
     def local_path(self, name: str) -> Path:
-        head = self._head(name)
-        return self._download({name: (head["ETag"], head["ContentLength"])}) / Path(name).name
+        return self._download(self._version_of(name)) / Path(name).name
 
     def drop_local_copy(self, name: str) -> None:
-        self.local_path(name).unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            FolderStore(self._copy_folder(self._version_of(name)), self.retry_policy).remove(Path(name).name)
 
     def local_folder(self, folder: str, choose: Callable[[list[str]], list[str]]) -> Path:
         """Downloads the files that `choose` picks from the folder's names, and returns the local folder."""
@@ -125,21 +130,31 @@ class BucketStore(Store):
         # This is tried only once and never waited for, because some policies and servers do not allow it.
         with suppress(StorageUnavailable, FileNotFoundError), self._translating_errors(folder):
             prefix = self._folder_key(folder)
-            for upload in self._client.list_multipart_uploads(Bucket=self._bucket, Prefix=prefix).get("Uploads", ()):
-                self._client.abort_multipart_upload(Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+            uploads = partial(self._client.list_multipart_uploads, Bucket=self._bucket)
+            # MinIO lists the uploads of one key or of the whole bucket, and never those of a folder.
+            for upload in uploads(Prefix=prefix).get("Uploads") or uploads().get("Uploads", ()):
+                if (key := upload["Key"]).startswith(prefix):
+                    self._client.abort_multipart_upload(Bucket=self._bucket, Key=key, UploadId=upload["UploadId"])
+
+    def _version_of(self, name: str) -> dict[str, tuple[str, int]]:
+        head = self._head(name)
+        return {name: (head["ETag"], head["ContentLength"])}
+
+    def _copy_folder(self, files: dict[str, tuple[str, int]]) -> Path:
+        return self._cache / hashlib.sha256(repr((self.uri(), sorted(files.items()))).encode()).hexdigest()[:16]
 
     def _download(self, files: dict[str, tuple[str, int]]) -> Path:
         """Downloads files, given each one's ETag and size, into a folder that the ranks of a node share."""
-        key = hashlib.sha256(repr((self.uri(), sorted(files.items()))).encode()).hexdigest()[:16]
-        copy = FolderStore(self._cache / key, self.retry_policy)
-        with heartbeat.during(None), self._locked(self._cache / f"{key}.lock"):
+        folder = self._copy_folder(files)
+        copy = FolderStore(folder, self.retry_policy)
+        with heartbeat.during(None), self._locked(folder.with_suffix(".lock")):
             # A cache on a claim outlives the pod that was killed in a download.
             copy.remove_drafts("")
             for name, (version, size) in files.items():
                 if not copy.exists(Path(name).name):
                     with heartbeat.during(f"downloading {self.uri(name)}"), copy.writing(Path(name).name) as file:
                         download(partial(self._get, name, IfMatch=version), size, file)
-        return self._cache / key
+        return folder
 
     def _locked(self, path: Path) -> AbstractContextManager[object]:
         try:
@@ -168,12 +183,20 @@ class BucketStore(Store):
         return self._retry(folder, entries)
 
     def _head(self, name: str) -> dict[str, Any]:
-        try:
-            return self._request(name, "head_object")
-        except FileNotFoundError:
-            # Only the answer to GET tells the bucket's 404 from a gateway's, and deletions depend on that difference.
+        head = partial(self._client.head_object, Bucket=self._bucket, Key=self._key(name))
+
+        def head_or_the_reason() -> dict[str, Any]:
+            try:
+                return head()
+            except ClientError as error:
+                if error.response["ResponseMetadata"]["HTTPStatusCode"] not in (400, 404):
+                    raise
+            # Only the answer to GET has a body. It tells the bucket's 404 from a gateway's, and deletions depend on
+            # that difference. After a 400 it names the bucket's region, which the SDK uses from then on.
             self.read_range(name, 0, 1)
-            return self._request(name, "head_object")
+            return head()
+
+        return self._retry(name, head_or_the_reason)
 
     def _get(self, name: str, **arguments: str) -> bytes:
         address = {"Bucket": self._bucket, "Key": self._key(name)}

@@ -18,6 +18,9 @@ from finetune_worker.storage.store import Store
 
 T = TypeVar("T")
 
+# NFS keeps a removed file under a name that starts so, for as long as a process of this node has it open.
+_REMOVED_BUT_OPEN = ".nfs"
+
 
 class _RetryingFile(io.RawIOBase):
     """A file that retries its writes. It has no buffer, so a write to a full disk resumes at the exact byte."""
@@ -53,7 +56,8 @@ class FolderStore(Store):
 
     def names_in(self, folder: str) -> list[str]:
         with suppress(FileNotFoundError):
-            return self._retry(folder, lambda path: sorted(child.name for child in path.iterdir()))
+            names = self._retry(folder, os.listdir)
+            return sorted(name for name in names if not name.startswith(_REMOVED_BUT_OPEN))
         return []
 
     def read(self, name: str) -> bytes:
@@ -82,7 +86,7 @@ class FolderStore(Store):
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self._retry(name, lambda path: shutil.rmtree(path) if path.is_dir() else path.unlink())
+            self._retry(name, lambda path: _remove_folder(path) if path.is_dir() else path.unlink())
 
     def remove_drafts(self, folder: str) -> None:
         for name in self.names_in(folder):
@@ -119,14 +123,16 @@ class FolderStore(Store):
         def once() -> T:
             path = self._root / name
             with self._translating_errors(name):
-                if not path.exists():
-                    self._refresh_nfs_cache(path)
+                self._refresh_nfs_cache(path)
                 return operation(path)
 
         return self.retry_policy.retry(once)
 
     def _refresh_nfs_cache(self, path: Path) -> None:
-        """Opens the folders above a path. Otherwise NFS remembers for up to a minute that its name was missing."""
+        """Opens the folders above a path, so that what another node has created, replaced or removed there shows.
+
+        Otherwise NFS remembers for up to a minute that a name was missing, or which file it stood for.
+        """
         for folder in reversed(path.parents[: len(path.parts) - len(self._root.parts) + 1]):
             with suppress(FileNotFoundError, PermissionError):
                 os.close(os.open(folder, os.O_RDONLY))
@@ -140,6 +146,18 @@ class FolderStore(Store):
         except OSError as error:
             problem = f"{self.uri(name)} cannot be used: {error.strerror or error}."
             raise StorageUnavailable(f"{problem} {storage_advice(error, self._root / name)}") from None
+
+
+def _remove_folder(folder: Path) -> None:
+    """On NFS, a file that is still open keeps its folder in being. That is no reason for training to wait."""
+    try:
+        shutil.rmtree(folder)
+    except OSError as error:
+        if error.errno not in (errno.EBUSY, errno.ENOTEMPTY):
+            raise
+        shutil.rmtree(folder, ignore_errors=True)
+        if any(not name.startswith(_REMOVED_BUT_OPEN) for _, _, names in os.walk(folder) for name in names):
+            raise
 
 
 def _publish_exclusively(draft: Path, path: Path) -> None:
