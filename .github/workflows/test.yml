@@ -42,6 +42,18 @@ jobs:
           grep --quiet "^$USER:" /etc/subuid ||
             sudo usermod --add-subuids 1000000-1065535 --add-subgids 1000000-1065535 "$USER"
           sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
+      # The NFS tests unpack User-Mode Linux from apt's sources. Ubuntu has no such package, so Debian's is offered
+      # from a folder. It depends only on the C library.
+      - name: Offer Debian's User-Mode Linux to apt
+        if: inputs.target == 'test-all'
+        run: |
+          sudo mkdir --parents /opt/debian-packages
+          docker run --rm --volume /opt/debian-packages:/packages --workdir /packages debian:12 sh -ec '
+            apt-get update
+            apt-get install --yes apt-utils
+            apt-get download user-mode-linux
+            apt-ftparchive packages . > Packages'
+          echo "deb [trusted=yes] copy:/opt/debian-packages ./" | sudo tee /etc/apt/sources.list.d/debian-packages.list
       - run: .ci/run "$TARGET"
         env:
           TARGET: ${{ inputs.target || 'test' }}

@@ -19,7 +19,8 @@ from tests.support.cluster import install
 from tests.support.cluster.control_plane import LOOPBACK, free_ports
 from tests.support.cluster.processes import Servers
 
-KEYS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "not-a-secret"}
+# These have the form that Garage demands. The other servers take any.
+KEYS = {"AWS_ACCESS_KEY_ID": "GK" + "0" * 24, "AWS_SECRET_ACCESS_KEY": "ab" * 32}
 IDENTITIES = {
     "identities": [
         {
@@ -51,8 +52,11 @@ def environment_for(endpoint):
 
 
 class S3Server:
+    """A server with the bucket `runs`, which KEYS may use. A subclass says how its program is started."""
+
+    region = "us-east-1"
+
     def __init__(self, folder):
-        (folder / "identities.json").write_text(json.dumps(IDENTITIES))
         self._servers, self._ports = Servers(folder), free_ports(8)
         self.port = self._ports[0]
         # A server dies with the thread that started it.
@@ -60,26 +64,35 @@ class S3Server:
         self.client = boto3.client(
             "s3",
             endpoint_url=f"http://{LOOPBACK}:{self.port}",
+            region_name=self.region,
             config=Config(retries={"total_max_attempts": 1}),
             **{name.lower(): value for name, value in KEYS.items()},
         )
+
+    def command(self):
+        """Writes the server's settings into its folder, and returns the command that starts it there."""
+        raise NotImplementedError
+
+    def set_up(self):
+        """Does what the running server needs before it takes S3's requests."""
 
     def start(self):
         def stores_files():
             with suppress(ClientError, BotoCoreError):
                 if not self.client.list_buckets()["Buckets"]:
                     self.client.create_bucket(Bucket="runs")
-                # A new server takes one write, and then holds up the next for about 13 s, or refuses it.
+                # A new SeaweedFS takes one write, and then holds up the next for about 13 s, or refuses it.
                 return [
                     self.client.put_object(Bucket="runs", Key=key, Body=bytes(4096)) for key in ("probe", "a/probe")
                 ]
             return None
 
-        self._parent.submit(self._servers.start, "weed", [weed(), *weed_arguments(LOOPBACK, self._ports)]).result()
-        self._servers.wait_until(stores_files, "SeaweedFS")
+        self._parent.submit(self._servers.start, "s3", self.command()).result()
+        self.set_up()
+        self._servers.wait_until(stores_files, type(self).__name__)
 
     def kill(self):
-        self._servers.kill("weed")
+        self._servers.kill("s3")
 
     @contextmanager
     def down(self):
@@ -88,6 +101,12 @@ class S3Server:
             yield
         finally:
             self.start()
+
+
+class SeaweedFS(S3Server):
+    def command(self):
+        (self._servers.folder / "identities.json").write_text(json.dumps(IDENTITIES))
+        return [weed(), *weed_arguments(LOOPBACK, self._ports)]
 
 
 class _Forwarder(BaseHTTPRequestHandler):
@@ -103,7 +122,8 @@ class _Forwarder(BaseHTTPRequestHandler):
             with suppress(OSError), closing(HTTPConnection(LOOPBACK, self.server.upstream)) as upstream:
                 upstream.request(self.command, self.path, body, sent)
                 response = upstream.getresponse()
-                status, headers, answer = response.status, dict(response.getheaders()), response.read()
+                status, answer = response.status, response.read()
+                headers = {name.title(): value for name, value in response.getheaders()}
         self.close_connection = fault in ("no answer", "half an answer")
         if fault != "no answer":
             self.send_response_only(status)
@@ -159,7 +179,7 @@ class Bucket:
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("seaweedfs")
-    server = S3Server(folder)
+    server = SeaweedFS(folder)
     server.start()
     yield server
     server.kill()
