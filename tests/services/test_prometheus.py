@@ -106,9 +106,9 @@ def test_the_dashboard_shows_a_running_job_and_its_tokens_count_once_across_a_ch
         wait_for(lambda query=query: prometheus.values(f"({query}) >= 0"), f"data in the panel {title}", interval=0.5)
 
     cluster = job.cluster
-    leader = cluster.leading_operator
-    cluster.kubectl("delete", "pod", leader, namespace=cluster.operator_namespace)
     tokens = f'finetune_usage_tokens_total{{namespace="{job.namespace}"}}'
+    wait_for(lambda: prometheus.values(f"{tokens} > 0"), "the first leader to count")
+    cluster.kubectl("delete", "pod", cluster.leading_operator, namespace=cluster.operator_namespace)
     wait_for(lambda: len(prometheus.values(f"max_over_time({tokens}[1h]) > 0")) == 2, "the next leader to count")
     status = job.suspend()
     prometheus.wait_for(f'finetune_job_step{{namespace="{job.namespace}"}}', [status["progress"]["step"]])

@@ -60,7 +60,7 @@ def _run_pytest(file):
             "--verbose",
             "--disable-warnings",
             "-o",
-            "faulthandler_timeout=60",
+            "faulthandler_timeout=400",
             "--durations=3",
             file,
         ]
