@@ -88,7 +88,10 @@ def test_a_worker_that_is_silent_for_the_hang_timeout_is_replaced(peer):
     world.silences[frozen] = 60
     world.decide()
     if peer == "waits":
-        # The peer may save the last step alone, so it is waited for.
+        # The ranks may still be able to save together, and failing that the peer may save alone.
+        assert world.orders == ["drain", "drain"]
+        world.silences[frozen] = 120
+        world.decide()
         assert (world.orders, world.counts) == (["abort", "abort"], FREE)
         world.end(None, "Stopped")
     assert (world.counts, world.status.reason) == (ONE_PREEMPTION, "WorkerLost")
@@ -98,9 +101,11 @@ def test_a_worker_that_is_silent_for_the_hang_timeout_is_replaced(peer):
 
 
 def test_a_worker_that_freezes_before_any_attempt_is_replaced():
-    world = World()
-    world.come_up(0)
-    world.silences[world.names[0]] = 600
+    world = World(failurePolicy={"hangTimeoutSeconds": 5})
+    # A node agent that has never answered may merely be slow to start.
+    world.silences[world.names[0]] = 299
+    assert world.decide().actions == []
+    world.silences[world.names[0]] = 300
     world.decide()
     assert (sorted(world.workers), world.counts) == (["job-abcdef-0-2", "job-abcdef-1-1"], FREE)
 

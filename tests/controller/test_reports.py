@@ -1,6 +1,7 @@
 """What leaves a pod in its reports, and what the operator makes of a node agent that misbehaves."""
 
 import asyncio
+import itertools
 import json
 import socket
 from collections import Counter
@@ -36,6 +37,13 @@ def test_tokens_and_signatures_are_hidden_though_the_environment_lacks_them():
     )
     hidden = "[hidden], 'Bearer [hidden]' and https://host/a?X-Amz-Signature=[hidden]&part=1. A Bearer token."
     assert Redactor({})(text) == hidden
+
+
+def test_a_short_password_is_hidden_and_the_path_of_a_file_of_secrets_is_not():
+    redact = Redactor(
+        {"DB_PWD": "hunter2", "PWD": "/home/alice/a", "AWS_SHARED_CREDENTIALS_FILE": "/home/alice/.aws/a"}
+    )
+    assert redact("hunter2 in /home/alice/a/reward.py") == "$DB_PWD in /home/alice/a/reward.py"
 
 
 def test_a_secret_that_the_message_cuts_short_is_hidden_too():
@@ -85,12 +93,15 @@ async def silences_among(*kinds):
 
     async def serve(_):
         await asyncio.sleep(0.02)
-        return web.Response(text="{}")
+        step = next(steps) if "training" in kinds else 1
+        return web.Response(text=json.dumps({"run": {"progress": {"step": step, "totalSteps": 10**6}}}))
 
+    steps = itertools.count()
     frozen, refusing = socket.create_server(("127.0.0.1", 0)), socket.socket()
     refusing.bind(("127.0.0.1", 0))
     async with RawTestServer(serve, host="127.0.0.1") as server, aclosing(AgentClient(10)) as client:
         ports = {"answering": server.port, "frozen": frozen.getsockname()[1], "refusing": refusing.getsockname()[1]}
+        ports["training"] = server.port
         poller, fetch, polls = AgentPoller(client, lambda: None), client.fetch, Counter()
         client.jittered_wait = lambda _: 0
         client.fetch = lambda url, *rest: polls.update([url]) or fetch(url, *rest)
@@ -98,7 +109,11 @@ async def silences_among(*kinds):
         async with asyncio.timeout(30):
             while len(polls) < len(kinds) or min(polls.values()) < 5:
                 await asyncio.sleep(0.02)
-        silent = set(poller.silences) - {"answering"}
+            # The silences are read just after the next report of progress.
+            before = poller.reports.get("training")
+            while before and poller.reports["training"] is before:
+                await asyncio.sleep(0)
+        silent = set(poller.silences) - {"answering", "training"}
         poller.set_targets({})
     frozen.close()
     refusing.close()
@@ -107,8 +122,13 @@ async def silences_among(*kinds):
 
 @pytest.mark.parametrize(
     ("kinds", "silent"),
-    [(["frozen"], {"frozen"}), (["refusing"], set()), (["refusing", "answering"], {"refusing"})],
-    ids=["frozen", "out of the operator's reach", "out of reach, unlike its peer"],
+    [
+        (["frozen"], {"frozen"}),
+        (["refusing"], set()),
+        (["refusing", "answering"], {"refusing"}),
+        (["refusing", "frozen", "training"], {"frozen"}),
+    ],
+    ids=["frozen", "out of the operator's reach", "out of reach, unlike its peer", "while its peer trains"],
 )
 def test_silence_counts_only_when_the_operators_network_is_not_its_cause(monkeypatch, kinds, silent):
     monkeypatch.setattr(agents, "_UNREACHABLE_SECONDS", 0.3)

@@ -1,6 +1,7 @@
 """Keeps the latest report of each of a job's node agents, by long polling."""
 
 import asyncio
+import math
 import random
 import time
 from collections.abc import Callable, Mapping
@@ -79,7 +80,8 @@ class AgentPoller:
         self.unreachable: dict[str, Cause] = {}
         # See ObservedState.silences.
         self.silences: dict[str, float] = {}
-        self._answering: set[str] = set()
+        self._frozen: set[str] = set()
+        self._answered_at = -math.inf
 
     def set_targets(self, addresses: Mapping[str, tuple[str, int]]) -> None:
         """Polls the node agents at these addresses, by worker name, and stops polling all others."""
@@ -88,7 +90,7 @@ class AgentPoller:
             self._polls.pop(name).cancel()
             self.unreachable.pop(name, None)
             self.silences.pop(name, None)
-            self._answering.discard(name)
+            self._frozen.discard(name)
         for name in addresses.keys() - self._polls.keys():
             self._polls[name] = asyncio.create_task(self._poll(name, *addresses[name]))
 
@@ -98,7 +100,7 @@ class AgentPoller:
     async def _poll(self, name: str, host: str, port: int) -> None:
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/status"
         client, failing_since, next_poll_at, has_changed = self._client, None, 0.0, True
-        is_frozen = False
+        counted_at = 0.0
         while True:
             # After a failed poll, the next one asks for an immediate answer, since any answer shows a recovery.
             asked_at, wait = time.monotonic(), 0 if failing_since else client.jittered_wait(has_changed)
@@ -106,22 +108,21 @@ class AgentPoller:
             try:
                 report = await client.fetch(url, last, wait)
             except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-                if (waited := time.monotonic() - asked_at - wait) > _UNREACHABLE_SECONDS + _STANDSTILL_SECONDS:
+                if time.monotonic() - asked_at - wait > _UNREACHABLE_SECONDS + _STANDSTILL_SECONDS:
                     continue
                 # Only a poll after a failed one has a new connection. The kernel accepts that for a frozen process.
-                is_frozen |= bool(failing_since) and type(error) is TimeoutError
+                is_frozen = bool(failing_since) and type(error) is TimeoutError
+                self._frozen = self._frozen | {name} if is_frozen else self._frozen - {name}
+                counted_at = counted_at if failing_since else time.monotonic()
                 failing_since = failing_since or min(time.monotonic(), asked_at + wait)
                 if (failing := time.monotonic() - failing_since) >= _UNREACHABLE_SECONDS:
                     self._mark_unreachable(name, url, answered=isinstance(error, ValueError))
-                pause = min(0.1 + failing / 10, max(1, client.poll_seconds / 5))
-                self._answering.discard(name)
-                if (is_frozen or self._answering) and not isinstance(error, ValueError):
-                    self._add_silence(name, max(0, waited) + pause)
-                await asyncio.sleep(pause)
+                if (is_frozen or self._answered_at > counted_at) and not isinstance(error, ValueError):
+                    counted_at = self._add_silence(name, since=counted_at)
+                await asyncio.sleep(min(0.1 + failing / 10, max(1, client.poll_seconds / 5)))
                 continue
-            failing_since, has_changed, is_frozen = None, not last or last.revision != report.revision, False
-            self._answering.add(name)
-            self.silences.pop(name, None)
+            failing_since, has_changed = None, not last or last.revision != report.revision
+            self._note_answer(name, has_trained=last is not None and last.run.progress != report.run.progress)
             if self.unreachable.pop(name, None) or report != self.reports.get(name):
                 self.reports[name] = report
                 self._wake()
@@ -130,11 +131,22 @@ class AgentPoller:
             )
             await asyncio.sleep(max(0, next_poll_at - time.monotonic()))
 
-    def _add_silence(self, name: str, seconds: float) -> None:
-        before = self.silences.get(name, 0)
-        self.silences[name] = before + seconds
+    def _note_answer(self, name: str, has_trained: bool) -> None:
+        self._answered_at = time.monotonic()
+        self._frozen.discard(name)
+        self.silences.pop(name, None)
+        if has_trained:
+            # A finished step shows that all ranks reach each other, whichever of their pods the operator reaches.
+            self.silences = {each: seconds for each, seconds in self.silences.items() if each in self._frozen}
+
+    def _add_silence(self, name: str, since: float) -> float:
+        """Counts the time from `since` until now, which it returns."""
+        before, now = self.silences.get(name, 0), time.monotonic()
+        # A longer gap than one poll is a time in which nobody answered, or in which this process stood still.
+        self.silences[name] = before + min(now - since, _UNREACHABLE_SECONDS + self._client.poll_seconds)
         if self.silences[name] // _UNREACHABLE_SECONDS > before // _UNREACHABLE_SECONDS:
             self._wake()
+        return now
 
     def _mark_unreachable(self, name: str, url: str, answered: bool) -> None:
         if name not in self.unreachable:

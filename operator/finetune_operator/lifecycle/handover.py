@@ -21,6 +21,7 @@ def is_under_way(
     has_full_notice = all(each.worker and each.worker.deletion_timestamp for each in members if each.shutdown_cause)
     return (
         has_full_notice
+        and not any(observed.is_silent(each.name, job) for each in members)
         and all(cause.kind == "Preemption" for cause in causes)
         and bool(report and report.run.stage == "Training")
         # A replacement that is held up may need the very GPUs that the evicted pod holds.

@@ -16,6 +16,8 @@ QUOTA_EXCEEDED = "QuotaExceeded"
 QUEUED = "Queued"
 DISK_PRESSURE = "DiskPressure"
 NODE_PRESSURE = "NodePressure"
+# A node agent gets this long for its first answer, however short the hang timeout is.
+_STARTING_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -103,9 +105,10 @@ class ObservedState:
     # not the cause: the node agent's host accepted connections, or another of the job's node agents answered.
     silences: Mapping[str, float] = field(default_factory=dict)
 
-    def is_silent(self, name: str, job: FineTuneJob) -> bool:
+    def is_silent(self, name: str, job: FineTuneJob, longer_by: float = 0) -> bool:
         """Whether the worker has been frozen or cut off for the hang timeout, which its node agent cannot report."""
-        return self.silences.get(name, 0) >= job.spec.failure_policy.hang_timeout_seconds
+        timeout = max(job.spec.failure_policy.hang_timeout_seconds, 0 if name in self.reports else _STARTING_SECONDS)
+        return self.silences.get(name, 0) >= timeout + longer_by
 
     def blocker_of(self, name: str) -> Cause | None:
         """Returns what keeps the named worker from running or, if it does not exist, from being created."""

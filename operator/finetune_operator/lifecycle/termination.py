@@ -66,7 +66,10 @@ def terminate_if_needed(job: FineTuneJob, status: Status, observed: ObservedStat
     group.cause = _root_cause(causes)
 
     deadline = now + ORDER_DELAY + timedelta(seconds=job.spec.failure_policy.grace_period_seconds)
-    if silent or group.what != job.spec.what_digest or any(member.broke_process_group for member in members):
+    # A silent member's ranks may still run, so the attempt first gets time to save as a whole.
+    half_grace = job.spec.failure_policy.grace_period_seconds / 2
+    is_stuck = any(observed.is_silent(member.name, job, longer_by=half_grace) for member in silent)
+    if is_stuck or group.what != job.spec.what_digest or any(member.broke_process_group for member in members):
         _escalate_order(group, "abort", deadline)
     elif (group.cause and not handover.is_under_way(job, status, observed, members, causes)) or any(
         member.outcome and member.outcome.kind == "Stopped" for member in members

@@ -67,7 +67,9 @@ class NodeRanks:
 
         A terminating pod gets no more orders, so the operator ends the handover early through the other pods.
         """
-        seconds = min(self._policy.handover_seconds, self._policy.grace_period_seconds / 2)
+        # Only rank 0 reports the stage.
+        is_idle = self._ranks[0].number == 0 and self._report.stage != "Training"
+        seconds = 0 if is_idle else min(self._policy.handover_seconds, self._policy.grace_period_seconds / 2)
         self._drain_at = min(self._drain_at, time.monotonic() + seconds)
         self._kill_within(self._policy.grace_period_seconds)
         if seconds:

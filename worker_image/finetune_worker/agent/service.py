@@ -46,7 +46,8 @@ async def _serve(settings: AgentSettings) -> int:
         listener = listen_on(settings.address, settings.port)
     else:
         listener = socket.socket(fileno=settings.socket_fd)
-    await web.SockSite(server, listener).start()
+    # The operator knows a frozen agent by its connections, which the kernel accepts only until the backlog is full.
+    await web.SockSite(server, listener, backlog=socket.SOMAXCONN).start()
 
     await agent.run()
     with suppress(OSError):

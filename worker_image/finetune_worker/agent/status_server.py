@@ -64,8 +64,10 @@ class StatusServer:
                 await asyncio.wait_for(self._changed.wait(), min(_MAX_WAIT_SECONDS, wait))
         report = self.report
         response = web.json_response(text=self.published())
-        await response.prepare(request)
-        await response.write_eof()
-        if report.revision == self.report.revision:
-            self._read.set()
+        # The operator may have stopped waiting, and then asks again.
+        with suppress(ConnectionError):
+            await response.prepare(request)
+            await response.write_eof()
+            if report.revision == self.report.revision:
+                self._read.set()
         return response

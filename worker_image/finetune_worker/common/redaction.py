@@ -5,7 +5,9 @@ from collections.abc import Mapping
 
 # The node agent cannot tell which variables came from a Secret, so it hides all but these, paths and short values.
 _PUBLIC = re.compile(r"FINETUNE_.*|KUBERNETES_.*|HOSTNAME|AWS_ENDPOINT_URL|AWS_(DEFAULT_)?REGION|HF_ENDPOINT")
-_SECRET = re.compile(r"TOKEN|SECRET|KEY|PASS|CREDENTIAL", re.IGNORECASE)
+_SECRET = re.compile(r"TOKEN|SECRET|KEY|PASS|CREDENTIAL|_PWD?$|AUTH(?!OR)", re.IGNORECASE)
+# Such a variable says where a secret is. Hiding its beginning would hide every path that begins alike.
+_PLACE = re.compile(r"_(FILE|PATH|DIR|SOCK|CREDENTIALS)$", re.IGNORECASE)
 _SHORTEST_SECRET, _SHORTEST_OTHER, _SHORTEST_START = 4, 12, 48
 _USER_IN_URL = re.compile(r"(?<=://)[^/@\s]+@")
 # These need not be in the environment: a Hub token may come from a file, and a signed URL from a server.
@@ -35,6 +37,6 @@ class Redactor:
 
 
 def _is_hidden(name: str, value: str) -> bool:
-    if _SECRET.search(name):
+    if _SECRET.search(name) and not (_PLACE.search(name) and value.startswith("/")):
         return len(value) >= _SHORTEST_SECRET and value.lower() not in ("true", "false")
     return len(value) >= _SHORTEST_OTHER and not value.startswith("/") and not _PUBLIC.fullmatch(name)
