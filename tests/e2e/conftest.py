@@ -11,6 +11,12 @@ def operator(cluster):
 
 
 @pytest.fixture
+def reinstall(cluster):
+    yield cluster.install_operator
+    cluster.install_operator("--reset-values")
+
+
+@pytest.fixture
 def make_cluster_job(cluster, operator, tiny_model, chat_file):
     """Makes a job that is yet to be applied, in a namespace of its own, with a tiny model and rows on its claim."""
     jobs = []

@@ -43,7 +43,10 @@ def test_a_full_disk_is_a_named_wait_and_an_edited_source_changes_nothing(make_c
 
 
 def serve_a_bucket(job):
-    """Serves a bucket from a pod, since nodes cannot reach this machine's loopback, and returns its variables."""
+    """Serves a bucket with the job's inputs from a pod, since nodes cannot reach this machine's loopback.
+
+    Returns the variables for it, and a function that runs Python with them.
+    """
     job.claim.put(s3.weed(), "weed")
     start_it = 'cd /tmp && printf %s "$0" > identities.json && exec /storage/weed "$@"'
     arguments = s3.weed_arguments("$(ADDRESS)", range(9000, 9008))
@@ -54,19 +57,44 @@ def serve_a_bucket(job):
     pod["spec"]["containers"][0] |= {"args": arguments, "env": [address]}
     job.cluster.apply(pod, job.namespace)
     job.kubectl("wait", "pod/s3", "--for=condition=Ready", "--timeout=120s")
-    return s3.environment_for(f"http://{job.cluster.get('pod', 's3', job.namespace)['status']['podIP']}:9000")
+    environment = s3.environment_for(f"http://{job.cluster.get('pod', 's3', job.namespace)['status']['podIP']}:9000")
+
+    def python(*arguments, **options):
+        variables = (f"{name}={value}" for name, value in environment.items())
+        return job.kubectl("exec", "s3", "--", "env", *variables, "python", "-c", *arguments, **options)
+
+    wait_for(lambda: python(FILL_THE_BUCKET, check=False).returncode == 0, "the bucket to take the inputs", 120)
+    return [{"name": name, "value": value} for name, value in environment.items()], python
+
+
+def test_a_replacement_finds_the_model_in_the_shared_cache_under_a_uid_of_the_platform(cluster_job, jail, reinstall):
+    job = cluster_job
+    cache, (variables, _) = job.cluster.claim(job.namespace), serve_a_bucket(job)
+    reinstall(f"--set=worker.modelCache.claimName={cache.name}", "--set=platformAssignsUids=true")
+    # The template stands for OpenShift's admission, which gives a pod the group 0 and a uid that has no name.
+    assigned = {"spec": {"securityContext": {"runAsUser": 23456, "runAsGroup": 0}}}
+    workers = {"env": ONE_THREAD + variables, "podTemplate": assigned}
+    job.apply(training=TRAINING, model={"path": "s3://runs/shared/base"}, workers=workers)
+    job.wait_until(phase="Running")
+
+    def cached_weights():
+        return cache.execute("find", "/storage", "-name", "model.safetensors", "-printf", "%U %i %T@\n").stdout
+
+    before = cached_weights()
+    assert (before.split()[0], before.count("\n")) == ("23456", 1)
+    job.cluster.evict(job.members[0], job.namespace)
+    job.wait_until(phase="Running", attempt=2)
+    assert cached_weights() == before
+    own_disk = job.kubectl("exec", job.members[0], "--", "find", "/home/worker", "/tmp", "-name", "*.safetensors")
+    assert own_disk.stdout == ""
+    assert "fsGroup" not in job.cluster.get("pod", job.members[0], job.namespace)["spec"]["securityContext"]
+    assert counters(job.suspend()) == {"attempt": 2, "preemptions": 1, "failures": 0, "lostSteps": 0}
 
 
 def test_two_namespaces_with_one_job_name_share_a_bucket(make_cluster_job, make_trial):
     jobs = [make_cluster_job(), make_cluster_job()]
-    environment = serve_a_bucket(jobs[0])
-
-    def python(*arguments, **options):
-        variables = (f"{name}={value}" for name, value in environment.items())
-        return jobs[0].kubectl("exec", "s3", "--", "env", *variables, "python", "-c", *arguments, **options)
-
-    wait_for(lambda: python(FILL_THE_BUCKET, check=False).returncode == 0, "the bucket to take the inputs", 120)
-    env = ONE_THREAD + [{"name": name, "value": value} for name, value in environment.items()]
+    variables, python = serve_a_bucket(jobs[0])
+    env = ONE_THREAD + variables
     for seed, job in enumerate(jobs):
         storage = {"claimName": None, "uri": "s3://runs/shared"}
         job.apply(training={**TRAINING, "maxSteps": 6, "seed": seed}, storage=storage, workers={"env": env})

@@ -59,6 +59,27 @@ def test_each_way_of_taking_a_pod_is_one_free_preemption(cluster_job, jail, make
 
 
 @pytest.mark.matrix
+def test_with_a_handover_an_evicted_pod_trains_on_unless_its_replacement_needs_its_node(cluster_job, jail, make_trial):
+    job, policy = cluster_job, {"handoverSeconds": 300, "gracePeriodSeconds": 600}
+    # The test would time out if either handover ran for as long as it may.
+    start(job, "fsdp", failurePolicy=policy, checkpoint={"keep": 1000})
+    evict(job, job.members[1])
+    resumed = job.wait_until(phase="Running", attempt=2)["resumedFromStep"]
+    first, last = (
+        int(name.split("-")[1]) for name in job.claim.execute("ls", "/storage/job/checkpoints").stdout.split()
+    )
+    assert first < last == resumed
+
+    job.cluster.kubectl("cordon", *job.cluster.nodes)
+    evict(job, job.members[0])
+    job.wait_until(phase="Recovering", reason="Unschedulable")
+    job.cluster.kubectl("uncordon", *job.cluster.nodes)
+    job.wait_until(phase="Running", attempt=3)
+    status = assert_undisturbed(job, make_trial, "fsdp")
+    assert counters(status) == {"attempt": 3, "preemptions": 2, "failures": 0, "lostSteps": 0}
+
+
+@pytest.mark.matrix
 def test_a_pod_deleted_by_force_or_while_it_starts_is_replaced_for_free(cluster_job, make_trial):
     job = cluster_job
     start(job)
@@ -145,6 +166,29 @@ def test_a_frozen_rank_on_another_node_is_named(cluster_job, jail, make_trial):
     assert job.members == members
     status = assert_undisturbed(job, make_trial)
     assert counters(status) == {"attempt": 2, "preemptions": 0, "failures": 1, "lostSteps": 0}
+
+
+@pytest.mark.matrix
+def test_a_pod_that_freezes_while_its_peer_waits_for_it_is_replaced_and_leaves_its_log(cluster_job, jail, make_trial):
+    job = cluster_job
+    # Rank 1 waits, with no progress of its own to show, while rank 0 tokenises the data.
+    job.sabotage({"on": "writing data/.*.arrow", "do": "block"})
+    job.apply(
+        training=TRAINING, workers={"nodes": 2}, failurePolicy={"hangTimeoutSeconds": 20, "gracePeriodSeconds": 1}
+    )
+    log = "/storage/job/logs/writer-000001-attempt-000001-rank-00000-part-000000.log"
+    wait_for(lambda: job.claim.execute("cat", log, check=False).stdout, "rank 0's log", 120, 0.5)
+    frozen, peer = job.members
+    job.signal(frozen, signal.SIGSTOP)
+    job.sabotage(PACE)
+    job.wait_until(phase="Running", attempt=2)
+    (message,) = job.messages("WorkerLost")
+    assert (message.startswith(f"Worker {frozen} on node-"), message.endswith("frozen or cut off.")) == (True, True)
+    assert job.members[1] == peer
+    wait_for(lambda: len(job.pods) == 2, "the frozen pod to go", 120, 0.5)
+    assert f"as rank 0 of 2, on {frozen}." in job.claim.execute("cat", log).stdout
+    status = assert_undisturbed(job, make_trial)
+    assert counters(status) == {"attempt": 2, "preemptions": 1, "failures": 0, "lostSteps": 0}
 
 
 @pytest.mark.matrix

@@ -18,12 +18,6 @@ BRIEF = {**TRAINING, "maxSteps": 3}
 CALM = {"attempt": 1, "preemptions": 0, "failures": 0, "lostSteps": 0}
 
 
-@pytest.fixture
-def reinstall(cluster):
-    yield cluster.install_operator
-    cluster.install_operator("--reset-values")
-
-
 @pytest.mark.matrix
 def test_a_job_outlives_an_upgrade_a_killed_leader_and_an_uninstall(cluster_job, jail, reinstall, make_trial):
     job, cluster = cluster_job, cluster_job.cluster
