@@ -16,7 +16,9 @@ from typer.testing import CliRunner
 
 from finetune_client import bounded_yaml
 from finetune_client.cli.main import app
+from finetune_worker.commands.starter import survey
 from tests.support.cases import in_matrix
+from tests.support.command import FINETUNE
 from tests.support.models import byte_tokenizer
 from tests.support.reading import lines
 from tests.support.workbooks import workbook
@@ -266,9 +268,38 @@ def test_a_folders_test_file_is_held_out(init, folder):
 
 
 def test_rows_that_would_fail_the_job_are_skipped_and_pointed_out(init):
+    job = init("rows.csv", table(HEADER, [*TICKETS, ("No team", ""), ("Long " * 300, "sales"), ("A", "b<|end|>")]))
+    assert job.checked["skipped"] == 3
+    assert "Invalid rows are skipped (2). The first is rows.csv, line 32: the completion is empty" in job.stderr
+
+
+def test_a_label_may_be_named_like_its_column(init):
+    rows = [(ticket, "spam" if team == "sales" else "ham") for ticket, team in TICKETS]
+    assert init("rows.csv", table(("text", "spam"), rows)).source["columns"] == {"prompt": "text", "completion": "spam"}
+
+
+def test_the_current_folders_files_are_listed_so_that_runs_do_not_count_as_data(init, folder):
+    put(folder, "rows.csv", table(HEADER))
+    put(folder, "runs/job/run.json", "{}")
+    put(folder, "runs/job/metrics.jsonl", '{"step": 1}')
+    assert [source["path"] for source in init(".").spec["data"]["train"]] == ["rows.csv"]
+
+
+def test_rows_beyond_those_that_are_looked_at_cannot_fail_the_job(init, monkeypatch):
+    monkeypatch.setattr(survey, "_MAX_ROWS", 20)
     job = init("rows.csv", table(HEADER, [*TICKETS, ("No team", ""), ("Long " * 300, "sales")]))
-    assert job.checked["skipped"] == 2
-    assert "Invalid rows are skipped (1). The first is rows.csv, line 32: the completion is empty" in job.stderr
+    assert (job.checked["skipped"], "Only the first 20 rows" in job.stderr) == (2, True)
+
+
+@pytest.mark.slow
+@pytest.mark.matrix
+def test_a_job_that_is_saved_in_another_folder_has_an_absolute_path(folder):
+    put(folder, "rows.csv", table(HEADER))
+    for name, path in {"job.yaml": "rows.csv", "jobs/job.yaml": str(folder / "rows.csv")}.items():
+        put(folder, name, "")
+        with (folder / name).open("w") as file:
+            subprocess.run([FINETUNE, "init", "rows.csv"], stdout=file, check=True)
+        assert yaml.safe_load((folder / name).read_text())["spec"]["data"]["train"][0]["path"] == path
 
 
 def test_a_model_without_a_template_gets_one_for_chats(init, tiny_model):

@@ -87,6 +87,19 @@ def test_a_run_that_may_have_its_tokens_is_not_refused(read, tmp_path):
     assert first_problem(job_of("gone.jsonl"), read.folder, tmp_path) is None
 
 
+def test_a_continued_jobs_data_is_looked_at_if_it_is_not_its_parents(read, tmp_path):
+    read.put("old.csv", TICKETS)
+    read.put("new.csv", TICKETS)
+    known = {"runId": "a", "modelSource": ".", "modelFingerprint": "", "dataFingerprints": [], "dataKey": ""}
+    read.put("first/run.json", json.dumps({**known, "formatVersion": 1, "spec": job_of("old.csv").spec.to_dict()}))
+    for parent in ({"job": "first"}, {"path": "first"}):
+        old, new = (
+            first_problem(job_of(name, continueFrom=parent), read.folder, read.folder / "second")
+            for name in ("old.csv", "new.csv")
+        )
+        assert (old, new.message.startswith("new.csv, line 1: no header")) == (None, True)
+
+
 def test_what_is_not_here_may_be_on_the_cluster(read):
     read.put("rows.csv", TICKETS)
     job = job_of("gone.jsonl", "parts/*.csv", "hf://datasets/org/rows", model={"path": "gone"})

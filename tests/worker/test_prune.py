@@ -142,6 +142,14 @@ def test_a_run_that_may_need_its_checkpoints_is_refused_and_the_next_is_pruned(
     assert (contents(copy.folder), len(steps_in(other))) == (before, 2)
 
 
+def test_the_other_checkpoints_stay_if_the_last_has_a_wrong_byte(copy):
+    file = next(copy.folder.glob("checkpoints/step-00000004-*/rank-*"))
+    content = file.read_bytes()
+    file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    result = finetune("prune", copy.folder)
+    assert (result.exit_code, "wrong checksum" in result.stderr, steps_in(copy.folder)) == (1, True, [1, 2, 3, 4])
+
+
 @pytest.mark.parametrize("release", RELEASES, ids=str)
 def test_a_run_of_a_release_is_pruned_and_still_exports(release, tmp_path):
     name = next(name for name, interruption in release.interruptions.items() if not interruption)

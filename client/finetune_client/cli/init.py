@@ -1,7 +1,10 @@
 """`finetune init`: prints a first job for some data."""
 
 import logging
+import os
+import stat
 import sys
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
@@ -43,7 +46,7 @@ def init(
         from finetune_worker.commands.starter.proposal import Request, propose
 
         with TemporaryDirectory(prefix="finetune-") as cache:
-            proposal = propose(Request(data, model, encoding, prompts, completion), Path(cache))
+            proposal = propose(Request(data, model, encoding, prompts, completion, _is_saved_here()), Path(cache))
     except JobError as error:
         refuse(_for_the_command(str(error)), FAILED)
     except ValidationError as error:
@@ -57,6 +60,15 @@ def init(
     # On a terminal the notes have just been shown, as the job's comments.
     for note in notes if not sys.stdout.isatty() else ():
         say(note)
+
+
+def _is_saved_here() -> bool:
+    """Returns False if stdout is a file in another folder, from which a relative path would not lead to the data."""
+    with suppress(OSError, ValueError):
+        output = os.fstat(sys.stdout.fileno())
+        if stat.S_ISREG(output.st_mode):
+            return any(os.path.samestat(output, path.lstat()) for path in Path().iterdir())
+    return True
 
 
 def _for_the_command(message: str) -> str:

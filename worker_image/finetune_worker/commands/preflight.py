@@ -79,7 +79,8 @@ def require_readable_data(spec: Spec, inputs: Inputs, may_be_elsewhere: bool) ->
 
 def _has_no_file(path: str, inputs: Inputs) -> bool:
     folder, pattern = file_patterns.split_glob(path)
-    return _is_missing(path, inputs) and not (pattern and file_patterns.matching(inputs.files_below(folder), pattern))
+    names = inputs.files_below(folder, file_patterns.depth_of(pattern)) if pattern else []
+    return _is_missing(path, inputs) and not (names and file_patterns.matching(names, pattern))
 
 
 def _read_start(found: FoundSource, spec: Spec, decoder: Decoder) -> _Start:

@@ -92,10 +92,18 @@ def _kept_checkpoints(store: Store, result: Result) -> list[CheckpointName]:
         kept |= {*names[:1], *filter(None, [best_in_folder(store)])}
         for name in kept:
             folder = name.folder
-            CheckpointFiles(store, name).check_files()
+            _verify(CheckpointFiles(store, name), is_thorough=len(kept) < len(names))
     except CorruptCheckpoint as damage:
         raise CheckpointsDamaged(
             f"{store.uri(folder)} would be kept, but is damaged: {damage}. Nothing is pruned, since the other "
             "checkpoints may be the only whole ones."
         ) from None
     return sorted(kept)
+
+
+def _verify(checkpoint: CheckpointFiles, is_thorough: bool) -> None:
+    """Reading all the tensors takes time, so it is done only if another checkpoint is to go."""
+    checkpoint.check_files()
+    for tensor in checkpoint.manifest.tensors.values() if is_thorough else ():
+        for shard in tensor.shards:
+            checkpoint.read_shard(shard)

@@ -103,7 +103,7 @@ def _find(field: str, source: Source, inputs: Inputs) -> FoundSource:
             raise InvalidData(f"{path}: no file in this folder is data ({', '.join(SUFFIXES)}). Correct {field}.")
         return FoundSource(field, source, fetch(path, chosen), tuple(map(printable, sorted({*names} - {*chosen}))))
     folder, pattern = file_patterns.split_glob(path)
-    depth = None if "**" in pattern else pattern.count("/")
+    depth = file_patterns.depth_of(pattern)
     if pattern and (names := file_patterns.matching(inputs.files_below(folder, depth), pattern)):
         return FoundSource(field, source, fetch(folder, names))
     if "://" in path and not path.startswith("s3://"):

@@ -26,6 +26,11 @@ def split_glob(path: str) -> tuple[str, str]:
     return path[:cut], path[cut:]
 
 
+def depth_of(pattern: str) -> int | None:
+    """Returns how many folders deep a glob can match, or None if there is no limit."""
+    return None if "**" in pattern else pattern.count("/")
+
+
 def visible(names: list[str]) -> list[str]:
     """Sorts the names, and drops the files that editors, archivers and Spark leave beside the data."""
     return sorted(name for name in names if not re.search(r"(^|/)(\.|__MACOSX/|_SUCCESS$|~\$)", name))

@@ -88,6 +88,9 @@ def _try(reading: Reading, rows: list[Cells]) -> tuple[list[object], str]:
 
 
 def _require_header(name: str, reading: Reading, profiles: list[Profile]) -> None:
+    """A label that is also its column's name shows a row in the header's place, unless another name is a usual one."""
+    if any(each.words in roles.PROMPTS for each in profiles):
+        return
     for each in profiles:
         if [each.name] == reading.roles.get("answer") and each.is_label and each.name in each.values:
             raise InvalidData(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from finetune_api.what import Model
 from finetune_worker.common.errors import JobError, first_line
-from finetune_worker.models.small_files import CONFIG
+from finetune_worker.models.small_files import CONFIG, TOKENIZER_CONFIG
 from finetune_worker.storage.paths import Inputs
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,6 +21,7 @@ class ModelTraits:
     has_template: bool = True
     writes_tools: bool = True
     writes_reasoning: bool = True
+    stop_token: str = ""
     # This says why the model's files could not be read.
     problem: str = ""
 
@@ -28,14 +29,18 @@ class ModelTraits:
 def describe_model(model: Model, inputs: Inputs) -> ModelTraits:
     if model.name == DEFAULT_MODEL:
         # These are known, so that the command needs no network.
-        return ModelTraits(context=8192, is_small=True, writes_tools=False, writes_reasoning=False)
+        return ModelTraits(
+            context=8192, is_small=True, writes_tools=False, writes_reasoning=False, stop_token="<|im_end|>"
+        )
     try:
         from finetune_worker.models.files import locate
 
         small = locate(model, inputs, weights=False).small_files()
         config, template = small.settings(CONFIG), "".join(small.chat_templates().values())
         config |= config.get("text_config") or {}
+        stop = small.settings(TOKENIZER_CONFIG).get("eos_token") or ""
         return ModelTraits(
+            stop_token=str(stop["content"] if isinstance(stop, dict) else stop),
             context=int(config.get("max_position_embeddings") or config.get("n_positions") or ModelTraits.context),
             is_small=int(config.get("hidden_size") or config.get("n_embd") or 2 * _SMALL_WIDTH) <= _SMALL_WIDTH,
             has_template=bool(template),

@@ -21,6 +21,7 @@ from finetune_worker.data.columns import list_names
 from finetune_worker.data.discovery import FoundSource, find_source
 from finetune_worker.data.formats import for_method
 from finetune_worker.data.sources import no_rows
+from finetune_worker.run import identity
 from finetune_worker.storage.paths import Inputs
 
 # Messages name this in the place of a field of the job.
@@ -36,6 +37,8 @@ class Request:
     encoding: str = "utf-8"
     prompts: list[str] = field(default_factory=list)
     completion: str | None = None
+    # This is False if the job is known to be saved outside the current folder.
+    is_saved_here: bool = True
 
 
 @dataclass(frozen=True)
@@ -49,16 +52,19 @@ def propose(request: Request, cache: Path) -> Proposal:
     whole = find_source(_ARGUMENT, Source(path=request.data, encoding=request.encoding), inputs)
     if not all(file.path.is_file() for file in whole.files):
         raise InvalidData(f"{request.data}: a pipe gives its rows only once. Save them to a file, and name that.")
+    whole = _without_runs(whole)
     train, held_out = _split(whole)
     rows = sample(train)
     if request.prompts:
         reading = named_reading(request.data, rows, request.prompts, request.completion)
     else:
         reading = choose_reading(request.data, rows)
-    found = _survey(train, reading)
-    draft = _Draft(reading, found, _guess_notes(reading))
+    model = _model_at(request.model or DEFAULT_MODEL)
+    traits = describe_model(Model.model_validate(model), inputs)
+    found = _survey(train, reading, traits)
+    draft = _Draft(reading, found, _guess_notes(reading), traits)
     size = settings.expected_rows(found, sum(file.path.stat().st_size for file in train.files))
-    spec = draft.model(request.model or DEFAULT_MODEL, inputs)
+    spec = draft.model(model)
     data: dict[str, Any] = {"train": _sources(train, whole, reading)}
     spec["data"] = data
     metrics = settings.metrics_for(found)
@@ -66,6 +72,8 @@ def propose(request: Request, cache: Path) -> Proposal:
     if "eval" not in data and (share := settings.held_out_share(found, size, bool(metrics))):
         data["evalFraction"] = share
     data |= draft.limits()
+    for source in (*data["train"], *data.get("eval", ())) if not request.is_saved_here else ():
+        source["path"] = _absolute(source["path"])
     spec |= draft.method() | {"lora": {}}
     trained = max(1, round(size * (1 - data.get("evalFraction", 0))))
     spec["training"] = settings.training_for(reading.method, found, trained, draft.base.is_small)
@@ -82,13 +90,10 @@ class _Draft:
     reading: Reading
     survey: Survey
     notes: list[str]
-    base: ModelTraits = field(default_factory=ModelTraits)
+    base: ModelTraits
 
-    def model(self, name: str, inputs: Inputs) -> dict[str, Any]:
-        is_path = "://" in name or name.startswith(("/", ".", "~")) or Path(name).is_dir()
-        model: dict[str, Any] = {"path": _absolute(name)} if is_path else {"name": name}
-        self.base = base = describe_model(Model.model_validate(model), inputs)
-        if base.problem:
+    def model(self, model: dict[str, Any]) -> dict[str, Any]:
+        if (base := self.base).problem:
             self.notes.append(f"The settings assume a chat model, since its files could not be read: {base.problem}")
         lacks = {
             "conversations": self.survey.has_chats and not base.has_template,
@@ -105,7 +110,7 @@ class _Draft:
             return {}
         names = list_names(file.name for file in held_out.files)
         try:
-            found = _survey(held_out, self.reading)
+            found = _survey(held_out, self.reading, self.base)
         except InvalidData as problem:
             self.notes.append(f"Left out, as neither for training nor fit to evaluate on: {names}. {problem}")
             return {}
@@ -129,7 +134,11 @@ class _Draft:
             fields["invalidRows"] = "skip"
             self.notes.append(f"Invalid rows are skipped ({found.invalid:,}). The first is {found.first_invalid}")
         if not found.is_whole:
-            self.notes.append(f"Only the first {found.rows:,} rows were looked at. `finetune check` reads them all.")
+            fields |= {"overlong": "skip", "invalidRows": "skip"}
+            self.notes.append(
+                f"Only the first {found.rows:,} rows were looked at, so any later one that is invalid or too long is "
+                "skipped. `finetune check` counts them."
+            )
         return fields
 
     def method(self) -> dict[str, Any]:
@@ -143,17 +152,33 @@ class _Draft:
         return {"method": "grpo", "grpo": {"generations": 4, "maxNewTokens": 64, "rewards": rewards}}
 
 
+def _model_at(name: str) -> dict[str, Any]:
+    is_path = "://" in name or name.startswith(("/", ".", "~")) or Path(name).is_dir()
+    return {"path": _absolute(name)} if is_path else {"name": name}
+
+
 def _guess_notes(reading: Reading) -> list[str]:
     guesses = [f"{' and '.join(map(repr, names))} as the {role}" for role, names in reading.roles.items()]
     cure = "If that is wrong, edit data.train, or run `finetune init` with --prompt and --completion."
     return [f"Guessed the columns: {', '.join(guesses)}.", cure] if guesses else []
 
 
-def _survey(found: FoundSource, reading: Reading) -> Survey:
+def _survey(found: FoundSource, reading: Reading, model: ModelTraits) -> Survey:
     source = for_method(source_for(reading, found.source.path, found.source.encoding), reading.method)
-    if (result := survey(replace(found, source=source))).rows:
+    if (result := survey(replace(found, source=source), model.stop_token)).rows:
         return result
     raise InvalidData(result.first_invalid) if result.invalid else no_rows(found)
+
+
+def _holds_current_folder(path: str) -> bool:
+    return "://" not in path and Path.cwd().resolve().is_relative_to(Path(path).expanduser().resolve())
+
+
+def _without_runs(found: FoundSource) -> FoundSource:
+    """Leaves out the files of run folders, from a folder whose files the job will list one by one."""
+    runs = [file.path.parent for file in found.files if file.path.name == identity.FILE]
+    others = [file for file in found.files if not any(map(file.path.is_relative_to, runs))]
+    return replace(found, files=others) if others and _holds_current_folder(found.source.path) else found
 
 
 def _split(whole: FoundSource) -> tuple[FoundSource, FoundSource | None]:
@@ -172,7 +197,10 @@ def _split(whole: FoundSource) -> tuple[FoundSource, FoundSource | None]:
 def _sources(part: FoundSource, whole: FoundSource, reading: Reading) -> list[dict[str, Any]]:
     paths = [file.name for file in part.files]
     folder = paths[0].rpartition("/")[0]
-    if part is whole:
+    # A run that is started here would write files into the folder, which would then count as data.
+    if _holds_current_folder(whole.source.path) and len(paths) <= _MOST_LISTED_FILES:
+        paths = [path.removeprefix("./") for path in paths]
+    elif part is whole:
         paths = [whole.source.path]
     elif len(paths) > 1 and paths == [file.name for file in whole.files if file.name.startswith(f"{folder}/")]:
         paths = [folder]

@@ -9,7 +9,7 @@ from finetune_worker.commands.starter.profiles import Profile
 from finetune_worker.commands.starter.sampling import cell_in_jinja
 
 # Each list has the likeliest name first.
-_PROMPTS = (
+PROMPTS = (
     *("prompt", "question", "instruction", "query", "input", "problem", "request", "user", "human", "q", "text"),
     *("sentence", "message", "body", "content", "description", "review", "ticket", "utterance", "comment", "article"),
     *("document", "inputs", "questions", "premise", "src", "source", "subject", "title"),
@@ -72,7 +72,7 @@ def questions_and_answers(profiles: list[Profile]) -> Iterator[Reading]:
             answer = next((each for each in reversed(columns) if each.is_label and not each.is_bookkeeping), None)
         elif not answer and prompt:
             answer = _answer_among(_others(columns, prompt), prompt)
-            if answer and not answer.is_label and not answer.has_structure and not _by_name(others, _PROMPTS):
+            if answer and not answer.is_label and not answer.has_structure and not _by_name(others, PROMPTS):
                 # Of two texts, the first asks and the second answers.
                 prompt, answer = sorted((prompt, answer), key=columns.index)
         if answer and (prompts := _prompt_columns(prompt, _others(columns, answer))):
@@ -106,7 +106,7 @@ def single_texts(profiles: list[Profile]) -> Iterator[Reading]:
     text = _prompt_among([each for each in profiles if not each.has_structure])
     if text and _is_a_text(text):
         is_document = text.rank_in(_DOCUMENTS) is not None or (
-            text.rank_in(_PROMPTS[:10]) is None and not all(str(value).rstrip().endswith("?") for value in text.values)
+            text.rank_in(PROMPTS[:10]) is None and not all(str(value).rstrip().endswith("?") for value in text.values)
         )
         if is_document:
             yield Reading("sft", {"text": text.name}, roles={"text": [text.name]}, is_text=True)
@@ -141,7 +141,7 @@ def _prompt_among(profiles: list[Profile]) -> Profile | None:
     texts = [each for each in profiles if not each.is_numeric and each.words not in ("system", "system prompt")]
     prose = [each for each in texts if not each.is_bookkeeping and not each.has_structure and each.distinct > 1]
     longest = max(prose, key=lambda each: each.length, default=None)
-    named = _by_name([each for each in texts if not each.has_structure], _PROMPTS)
+    named = _by_name([each for each in texts if not each.has_structure], PROMPTS)
     # A column such as `source` or `ticket` may hold a code or a kind, with the text beside it.
     if named and longest and named.length < _PROSE_CHARACTERS <= longest.length:
         return longest if named.is_label or named.is_bookkeeping else named
@@ -166,7 +166,7 @@ def _answer_among(profiles: list[Profile], prompt: Profile) -> Profile | None:
 def _is_a_text(column: Profile | None) -> bool:
     if not column:
         return False
-    return not column.is_label or column.length >= _PROSE_CHARACTERS or column.rank_in(_PROMPTS) is not None
+    return not column.is_label or column.length >= _PROSE_CHARACTERS or column.rank_in(PROMPTS) is not None
 
 
 def _prompt_columns(prompt: Profile | None, others: list[Profile]) -> list[Profile]:

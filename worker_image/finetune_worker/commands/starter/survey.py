@@ -81,7 +81,7 @@ def example_of(cells: Cells | BadRow, reader: ExampleReader) -> Example:
     return example
 
 
-def survey(found: FoundSource) -> Survey:
+def survey(found: FoundSource, stop_token: str) -> Survey:
     result, warnings = Survey(), DataWarnings()
     reader = ExampleReader(found.source, found.field, warnings)
     for cells in records(found, warnings):
@@ -89,7 +89,7 @@ def survey(found: FoundSource) -> Survey:
             result.is_whole = False
             break
         try:
-            result.add(example_of(cells, reader))
+            result.add(_without_token(example_of(cells, reader), stop_token))
         except BadRow as problem:
             # Skipping such rows would leave out just those that have an accent.
             if problem.advice == SET_ENCODING:
@@ -97,6 +97,13 @@ def survey(found: FoundSource) -> Survey:
             result.invalid += 1
             result.first_invalid = result.first_invalid or reason_to_skip(warnings.where, problem)
     return result
+
+
+def _without_token(example: Example, stop_token: str) -> Example:
+    turns = (turn for exchanged in _exchanges(example) for turn in _messages(exchanged))
+    if stop_token and any(stop_token in turn["content"] for turn in turns):
+        raise BadRow(f"the row spells the model's stop token {stop_token}, which would end the turn there")
+    return example
 
 
 def _exchanges(example: Example) -> list[Chat | Completion]:
