@@ -5,11 +5,14 @@ import shutil
 import signal
 
 import pytest
+from typer.testing import CliRunner
 
+from finetune_client.cli.main import app
 from finetune_operator.manifests.merge import merge
 from tests.releases.release import RELEASES
 from tests.releases.test_run_folders import files_in, trial_on
 from tests.support.cases import ENGINE_MODULES, first_of_kind, in_matrix
+from tests.support.jobs import manifest as job_manifest
 from tests.support.models import CHAT_TEMPLATE, chats, pairs, prompts, write_rows
 from tests.support.trial import send
 
@@ -218,3 +221,18 @@ def test_a_releases_run_is_continued_as_it_would_resume_even_with_its_data_gone(
     # The later steps differ, since the schedule starts again.
     assert_same_curve(child.curve[:1], resumed.curve[step : step + 1])
     assert [line["step"] for line in child.metrics] == [line["step"] for line in resumed.metrics[step:]]
+
+
+def test_check_counts_the_steps_as_the_run_would_and_refuses_what_it_would(trial_of, parent, tmp_path):
+    def check(**edits):
+        spec = merge(trial_of(None, parent, lora={}).settings, edits)
+        (tmp_path / "job.yaml").write_text(json.dumps({**job_manifest(), "spec": spec}))
+        return CliRunner().invoke(app, ["check", str(tmp_path / "job.yaml"), "-o", "json"])
+
+    assert json.loads(check(training={"seed": 1}).stdout)["steps"] == 3 + 5
+    assert "lora.rank is 16 there and 4 here" in check(lora={"rank": 4}).stderr
+    elsewhere = check(continueFrom={"path": None, "job": "on-a-cluster"})
+    assert (elsewhere.exit_code, "as if it had no continueFrom" in elsewhere.stderr) == (0, True)
+    text = {"eval": [{"path": str(write_rows(tmp_path / "text.jsonl", [{"text": "a b"}]))}]}
+    refused = check(continueFrom=None, data=text, evaluation={"metrics": [{"name": "exactMatch"}]})
+    assert "the row is plain text" in refused.stderr

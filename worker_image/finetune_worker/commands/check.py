@@ -13,16 +13,21 @@ from finetune_api.messages import Assignment
 from finetune_api.spec import Spec
 from finetune_worker.common.errors import first_line
 from finetune_worker.common.launch import NodeConfig
-from finetune_worker.data.batch_sampler import BatchSampler
 from finetune_worker.data.dataset import Dataset, DataSummary
 from finetune_worker.data.discovery import find_sources
 from finetune_worker.data.rows import Row
 from finetune_worker.models import loaders
 from finetune_worker.models.files import ModelFiles, locate
 from finetune_worker.planner.forecast import Forecast, forecast
+from finetune_worker.run import identity
+from finetune_worker.run.code_files import CodeFiles
+from finetune_worker.run.identity import Fork
 from finetune_worker.storage.folder_store import FolderStore
 from finetune_worker.storage.paths import Inputs
-from finetune_worker.trainer.tokenized_data import prepare, with_warnings
+from finetune_worker.storage.store import Store
+from finetune_worker.trainer.identifying import identify_new_run
+from finetune_worker.trainer.opening import count_steps, store_data, with_leak_warning
+from finetune_worker.trainer.tokenized_data import prepare, prepare_prompts, require_answers, with_warnings
 
 log = logging.getLogger(__name__)
 
@@ -38,30 +43,66 @@ class Preview:
     forecast: Forecast | None
 
 
+@dataclass(frozen=True)
+class _Prepared:
+    files: ModelFiles
+    tokenizer: Any
+    summary: DataSummary
+    key: str
+    fork: Fork | None = None
+
+
 def preview(job: FineTuneJob, folder: Path, storage: Path, rows: int, memory: int | None) -> Preview:
-    """Relative paths start from `folder`, and `storage` has the run folder of model.fromJob."""
+    """Relative paths start from `folder`, and `storage` has the run folders of the job's parents."""
     spec, name = job.spec, job.metadata
     assignment = Assignment(order="wait", job_name=name.name, job_uid=name.uid, namespace=name.namespace)
     with TemporaryDirectory(prefix="finetune-check-") as scratch:
         inputs = Inputs.at(NodeConfig(storage, folder, Path(scratch, "cache"), single_host=True), assignment, spec)
-        files, store = locate(spec.model, inputs, weights=False), FolderStore(Path(scratch))
-        sources = find_sources(spec.data, inputs)
-        # A model of a kind that cannot train is named as that, and not for its tokenizer.
-        config, tokenizer = loaders.load_config(files), loaders.load_tokenizer(files)
-        summary = prepare(spec, files, sources, store, _KEY, tokenizer=tokenizer)
-        loaders.require_embeddings_for(summary.largest_id, config, files)
-        dataset = Dataset(store, _KEY)
+        store = FolderStore(Path(scratch))
+        prepared = (_prepare_continued if _has_parent_here(spec, inputs) else _prepare_new)(spec, inputs, store)
+        files, summary, dataset = prepared.files, prepared.summary, Dataset(store, prepared.key)
+        loaders.require_embeddings_for(summary.largest_id, loaders.load_config(files), files)
         summary, expected = with_warnings(summary, spec, files), _forecast(spec, files, summary, memory)
         about_serving = expected.warnings if expected else []
         for warning in about_serving:
             log.warning("%s", warning)
         return Preview(
             summary.model_copy(update={"warnings": [*summary.warnings, *about_serving]}),
-            BatchSampler(len(dataset), spec.training, spec.data.shuffle).total_steps,
+            count_steps(spec, summary, prepared.fork),
             [dataset[index] for index in range(min(rows, len(dataset)))],
-            tokenizer,
+            prepared.tokenizer,
             expected,
         )
+
+
+def _has_parent_here(spec: Spec, inputs: Inputs) -> bool:
+    """A parent that is named as a job may be on a cluster, and the rest of the job is still worth checking."""
+    if not spec.continue_from:
+        return False
+    if spec.continue_from.job and not inputs.continued_folder().exists(identity.FILE):
+        log.warning("There is no run in %s, so the job is checked as if it had no continueFrom.", inputs.continued)
+        return False
+    return True
+
+
+def _prepare_new(spec: Spec, inputs: Inputs, store: Store) -> _Prepared:
+    if spec.code and spec.code.path:
+        CodeFiles.from_source(spec.code.path, inputs)
+    files, sources = locate(spec.model, inputs, weights=False), find_sources(spec.data, inputs)
+    # A model of a kind that cannot train is named as that, and not for its tokenizer.
+    loaders.load_config(files)
+    tokenizer = loaders.load_tokenizer(files)
+    summary = prepare(spec, files, sources, store, _KEY, tokenizer=tokenizer)
+    if spec.evaluation.metrics:
+        require_answers(spec, prepare_prompts(spec, files, sources, store, _KEY, tokenizer))
+    return _Prepared(files, tokenizer, summary, _KEY)
+
+
+def _prepare_continued(spec: Spec, inputs: Inputs, store: Store) -> _Prepared:
+    checked = identify_new_run(spec, inputs)
+    summary = with_leak_warning(store_data(spec, inputs, checked, store), spec, checked)
+    run, files = checked.identity, checked.files
+    return _Prepared(files, loaders.load_tokenizer(files), summary, run.data_key, run.fork)
 
 
 def _forecast(spec: Spec, files: ModelFiles, summary: DataSummary, memory: int | None) -> Forecast | None:

@@ -44,11 +44,12 @@ def prepare(
 
 
 def prepare_prompts(
-    spec: Spec, files: ModelFiles, sources: list[FoundSource], store: Store, key: str
+    spec: Spec, files: ModelFiles, sources: list[FoundSource], store: Store, key: str, tokenizer: Any = None
 ) -> list[HeldOutPrompt]:
     """Makes the prompts for evaluation.metrics, of the held-out rows that `prepare` has stored."""
     heartbeat.begin("reading the held-out prompts")
-    reader = PromptReader(spec.data, _example_tokenizer(spec, files), _max_length(spec.data, files), spec.method)
+    example_tokenizer = _example_tokenizer(spec, files, tokenizer)
+    reader = PromptReader(spec.data, example_tokenizer, _max_length(spec.data, files), spec.method)
     return reader.prompts(sources, Dataset(store, key, "eval"))
 
 
