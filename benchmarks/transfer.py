@@ -75,6 +75,7 @@ def one_round(user: Tenant, claim) -> dict[tuple[str, str], tuple[float, float]]
         times["Down", side] = timed(user, *command)
         subprocess.run(["cmp", f"model/{WEIGHTS}", f"fetched/{WEIGHTS}"], cwd=user.folder, check=True)
         shutil.rmtree(user.folder / "fetched")
+    print(*(f"{way}, {side}: {each[0]:.1f} s, {each[1]:.0f} MB." for (way, side), each in times.items()), flush=True)
     user.finetune("delete", "job")
     claim.execute("rm", "-r", "/storage/job", "/storage/.uploads")
     return times

@@ -14,7 +14,6 @@ from finetune_client.definition import JobDefinition, JobSource, settings
 from finetune_client.display import Display
 from finetune_client.errors import InvalidArgument
 from finetune_client.job import Job
-from finetune_client.local.backend import MachineBackend
 
 
 class Client:
@@ -73,6 +72,8 @@ class Client:
 
 class _LocalClient(Client):
     def __init__(self, storage: Path, quiet: bool) -> None:
+        from finetune_client.local.backend import MachineBackend
+
         self._backend = MachineBackend(Display(quiet), storage)
 
 

@@ -17,9 +17,11 @@ from finetune_client.changes import Change
 from finetune_client.definition import JobDefinition
 from finetune_client.errors import InvalidArgument
 from finetune_client.input_paths import input_paths
+from finetune_client.local.checks import edited_input
 from finetune_client.local.settings_file import read_settings
 from finetune_client.run_folder import RunFolder
 from finetune_client.transfer.files import SCHEME
+from finetune_client.transfer.uploads import ORIGINS_ANNOTATION
 from finetune_operator.manifests.labels import inherited_labels
 from finetune_worker.common.errors import RunMismatch
 from finetune_worker.run import code_files, identity
@@ -35,10 +37,13 @@ def of_job(parent: StoredJob, inputs: Path | None, name: str | None, changes: Se
     # A GitOps tool would take a job with its label for one of its own, and prune it.
     labels = inherited_labels(labels) | {key: value for key, value in labels.items() if key == QUEUE_LABEL}
     metadata = {"name": parent.name, "namespace": parent.namespace, "labels": labels}
+    if origins := parent.manifest["metadata"].get("annotations", {}).get(ORIGINS_ANNOTATION):
+        metadata["annotations"] = {ORIGINS_ANNOTATION: origins}
     spec = parent.spec | {"suspend": False, "continueFrom": {"job": parent.name}}
     child = _child(metadata, spec, inputs, name, changes)
     saved_step = status.checkpoint.step if status.checkpoint else None
-    last_step = status.progress.step if status.progress and status.phase == "Succeeded" else None
+    # Local files may have been edited since, which the workers will see.
+    last_step = status.progress.step if status.progress and status.phase == "Succeeded" and not inputs else None
     _require_steps_left(child, parent.parsed().spec, changes, saved_step, last_step)
     return child
 
@@ -66,6 +71,9 @@ def of_folder(parent: RunFolder, name: str | None, changes: Sequence[Change]) ->
         raise InvalidArgument(f"--name {name} is the parent's own. Give the new run another.")
     with suppress(FileNotFoundError, ValueError):
         last_step = Result.read(parent).progress.step
+    # New rows under the old name start the epochs anew.
+    if not child.job.spec.training.max_steps and edited_input(child, recorded) == "data":
+        last_step = None
     _require_steps_left(child, Spec.model_validate(recorded.spec), changes, checkpoints[0].step, last_step)
     return child
 

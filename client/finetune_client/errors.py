@@ -55,6 +55,10 @@ class ConnectionLost(FinetuneError):
     """The cluster or a pod did not answer, and may well do so on another try."""
 
 
+class StorageError(FinetuneError):
+    """A folder or a bucket has refused an operation, or did not answer."""
+
+
 class JobFailed(FinetuneError):
     """A job has ended in the phase Failed. `reason` and `message` are those of its final `status`."""
 

@@ -12,7 +12,7 @@ from finetune_api.status import Status
 from finetune_client import continuing, figures, following
 from finetune_client.backend import Backend, StoredJob, Use
 from finetune_client.changes import Change, changes_from
-from finetune_client.errors import ConnectionLost, JobFailed, JobNotFound
+from finetune_client.errors import ConnectionLost, FinetuneError, JobFailed, JobNotFound, StorageError
 from finetune_client.logs import POLL_SECONDS, Logs, LogTail
 from finetune_client.run_folder import RunFolder
 from finetune_client.transfer.downloads import Wanted, download
@@ -119,6 +119,8 @@ class Job:
         """Submits a new job that goes on from this one's newest checkpoint, with the changes in `set`."""
         parent = self._refresh()
         definition = continuing.of_job(parent, self._backend.inputs_folder(parent), name, changes_from(set))
+        if (code := definition.job.spec.code) and code.path in definition.inherited_paths:
+            self._backend.display.line(f"The job keeps the code of {self.name}. For yours, add --set code.path=DIR.")
         return Job(self._backend, self._backend.submit([definition])[0])
 
     @contextmanager
@@ -152,7 +154,7 @@ class Job:
 
     def _log_lines(self, follow: bool) -> Iterator[str]:
         tail, job = LogTail(), self._last_known()
-        if follow and not job.is_finished and job.status.phase != "Suspended":
+        if follow and not job.is_finished and not job.spec.get("suspend"):
             yield from self._follow_logs(tail)
         if self._last_known().status.attempt:
             with self.run_folder() as folder:
@@ -167,12 +169,13 @@ class Job:
             except JobNotFound:
                 return True
 
+        # Whatever this cannot read, the loop below does later.
         if self._stored.status.run_id:
-            with self.run_folder() as folder:
+            with suppress(FinetuneError), self.run_folder() as folder:
                 yield from tail.new_lines(folder)
         while True:
             # Between attempts there may be no worker to read through.
-            with suppress(ConnectionLost):
+            with suppress(ConnectionLost, StorageError):
                 if has_ended():
                     return
                 with self.run_folder(Use.FOLLOW) as folder:

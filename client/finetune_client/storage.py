@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from finetune_client.errors import FinetuneError, InvalidArgument
+from finetune_client.errors import FinetuneError, InvalidArgument, StorageError
 from finetune_client.requirements import require_worker
 from finetune_client.transfer.files import Files, FilesError, files_at
 
@@ -59,4 +59,4 @@ def explaining_storage_errors() -> Iterator[None]:
     try:
         yield
     except FilesError as error:
-        raise FinetuneError(str(error)) from None
+        raise StorageError(str(error)) from None

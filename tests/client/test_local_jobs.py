@@ -12,6 +12,9 @@ from typer.testing import CliRunner
 
 from finetune_client import Client, FinetuneError, InvalidArgument, InvalidInput, JobFailed, JobNotFound
 from finetune_client.cli.main import app
+from finetune_client.cluster.submission import Submission
+from finetune_client.definition import JobDefinition
+from finetune_client.transfer.uploads import Content
 from tests.support.command import is_alive
 from tests.support.jobs import manifest
 from tests.support.models import write_rows
@@ -117,6 +120,11 @@ def test_a_damaged_model_is_named_and_leaves_no_folder(finished, tmp_path, damag
 def test_what_a_trained_job_trains_is_fixed_and_going_on_needs_more_steps(finished, client, job_file, tmp_path):
     with pytest.raises(InvalidArgument, match=r"its spec\.training is fixed.*finetune continue"):
         client.submit(job_file, set={"training.maxSteps": 8})
+    assert client.submit(job_file).manifest["metadata"]["uid"] == finished.manifest["metadata"]["uid"]
+    shutil.copy(job_file, tmp_path)
+    write_rows(tmp_path / "chats.jsonl", [{"prompt": "other", "completion": "rows"}] * 10)
+    with pytest.raises(InvalidArgument, match=r"its spec\.data is fixed"):
+        client.submit(tmp_path / "job.yaml")
     with pytest.raises(InvalidArgument, match=r"no steps left.*--set training\.maxSteps=8"):
         finished.continued()
     assert "no steps left" in finetune("continue", tmp_path / "runs/job", exit_code=2).stderr
@@ -133,6 +141,15 @@ def test_continuing_a_folder_from_elsewhere_writes_beside_it_and_keeps_its_evalu
     assert (status["output"]["model"], status["data"]["rows"]) == (str(tmp_path / "runs/job-continued/model"), 26)
     assert "exactMatch" in status["evaluation"]["metrics"]
     assert "After step 6" in result.stderr
+
+
+def test_of_a_local_parent_only_its_description_its_data_and_one_checkpoint_are_uploaded(finished, tmp_path):
+    job = JobDefinition.of(manifest(continueFrom={"path": str(tmp_path / "runs/job")}))
+
+    (upload,) = Submission.of(job, "team", Content.of).uploads
+
+    folders = {name.rpartition("/")[0] for name in upload.contents}
+    assert folders == {"job", "job/data", "job/checkpoints/step-00000004-1"}
 
 
 def test_a_missing_file_is_reported_before_any_job_of_a_sweep_exists(client, job_file):

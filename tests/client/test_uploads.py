@@ -152,3 +152,12 @@ def test_a_path_that_is_nowhere_is_named_and_one_on_the_storage_is_not(laptop, r
     for path in ("row", "rows/b.csv", "rows/*.jsonl"):
         with pytest.raises(InvalidInput, match=r"no such file or folder.*Correct data\.train\.0\.path"):
             submission(**rows(path)).require_on(root)
+
+
+def test_a_missing_path_that_points_into_this_machine_is_refused_and_one_of_the_pods_is_not(laptop, tmp_path):
+    for path in (f"{tmp_path}/moved.csv", "~/tickts.csv", "../moved.csv"):
+        with pytest.raises(InvalidInput, match="no such file or folder"):
+            submission(**rows(path)).paths_outside_storage()
+    (outside,) = submission(**rows("/in-the-image/a.csv")).paths_outside_storage()
+    assert outside.path == "/in-the-image/a.csv"
+    assert submission(**rows("/storage/a.csv")).expected_on_storage[0].path == "/storage/a.csv"

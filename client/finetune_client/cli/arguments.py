@@ -93,8 +93,8 @@ def job_named_by(run: str, namespace: str | None, context: str | None, local: Pa
         raise InvalidArgument(f"{run} is no folder. Name a run folder, such as runs/<job name>, or a job.")
     try:
         return client_for(namespace, context, local).get(run)
-    except FinetuneError as error:
-        if path.is_dir():
+    except (InvalidArgument, JobNotFound, NoCluster) as error:
+        if path.is_dir() and not (namespace or context or local):
             return None
         hint = f" For the run on this machine, write runs/{run}." if Path("runs", run).is_dir() else ""
         # Without a cluster, the name is most likely that of a folder which does not exist.

@@ -27,7 +27,7 @@ from finetune_client.cli.arguments import (
 )
 from finetune_client.cli.job_file import parse_overrides, parse_sweeps
 from finetune_client.definition import JobDefinition
-from finetune_client.errors import JobFailed
+from finetune_client.errors import JobFailed, JobNotFound
 
 if TYPE_CHECKING:
     from finetune_client import Job
@@ -132,9 +132,13 @@ def _follow(jobs: Sequence["Job"], as_json: bool, is_sweep: bool) -> None:
         except JobFailed as failure:
             say(str(failure))
             statuses[job.name] = failure.status
+        except JobNotFound:
+            if not is_sweep:
+                raise
+            say(f"{job.name} has been deleted meanwhile, so how it ended is not known.")
     if as_json:
         print_statuses(statuses, is_sweep)
-    if any(status.phase == "Failed" for status in statuses.values()):
+    if len(statuses) < len(jobs) or any(status.phase == "Failed" for status in statuses.values()):
         raise typer.Exit(FAILED)
 
 

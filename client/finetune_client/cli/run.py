@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -32,6 +32,9 @@ from finetune_client.cli.job_file import parse_overrides, parse_sweeps
 from finetune_client.cli.jobs import print_statuses, report_submitted
 from finetune_client.definition import JobDefinition, settings
 from finetune_client.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from finetune_client.local.driver import LocalRunResult
 
 
 def run(
@@ -85,7 +88,11 @@ def _run_all(definitions: Sequence[JobDefinition], storage: Path, as_json: bool)
         for definition in definitions:
             if is_sweep:
                 say(f"{definition.name}: {settings(definition.swept)}")
-            statuses[definition.name], code = _run_one(definition, storage)
+            result = _run_one(definition, storage)
+            statuses[definition.name], code = result.status, result.exit_code
+            # A job that was about to finish does so in spite of a signal, which still ends the sweep.
+            if result.stopped_by and definition is not definitions[-1]:
+                code = 128 + result.stopped_by
             if (exit_code := max(exit_code, code)) > 128:
                 say("Run the same command to go on.")
                 break
@@ -114,7 +121,7 @@ def _refused(definitions: Sequence[JobDefinition], storage: Path) -> dict[str, S
     return {}
 
 
-def _run_one(definition: JobDefinition, storage: Path) -> tuple[Status, int]:
+def _run_one(definition: JobDefinition, storage: Path) -> "LocalRunResult":
     import asyncio
 
     from finetune_client.display import Display, JobView
@@ -125,7 +132,7 @@ def _run_one(definition: JobDefinition, storage: Path) -> tuple[Status, int]:
         result = asyncio.run(run_locally(definition.job, storage.absolute(), definition.folder, view))
     if result.status.phase == "Succeeded":
         display.lines(figures.results(result.status, method, _as_argument(definition, storage)))
-    return result.status, result.exit_code
+    return result
 
 
 def _summarize_sweep(definitions: Sequence[JobDefinition], statuses: dict[str, Status], storage: Path) -> None:

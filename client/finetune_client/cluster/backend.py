@@ -23,6 +23,7 @@ from finetune_client.definition import JobDefinition
 from finetune_client.display import Display
 from finetune_client.errors import FinetuneError, InvalidArgument, InvalidInput, JobNotFound
 from finetune_client.storage import Storage, explaining_storage_errors
+from finetune_client.transfer.files import BucketFiles, FilesError
 from finetune_client.transfer.uploads import Content
 from finetune_operator.lifecycle.decision import Event
 from finetune_operator.manifests import CONTAINER, JOB_UID_LABEL
@@ -52,6 +53,8 @@ class ClusterBackend(Backend):
         submissions = [
             Submission.of(each, namespace, content_of) for each in self._with_storage(definitions, namespace)
         ]
+        for path in {given.path for submission in submissions for given in submission.paths_outside_storage()}:
+            self.display.line(f"{path} is not on this machine, so the workers' pods have to have it.", "yellow")
         for submission in submissions:
             submission.apply(self._api, dryRun="All")
         by_storage: dict[str, list[Submission]] = {}
@@ -153,7 +156,10 @@ class ClusterBackend(Backend):
         claim = require_claim(self._api, job.namespace, job.claim_name) if job.claim_name else None
         # A claim that has no volume yet may take minutes to get one.
         can_glance = not claim or claim["status"].get("phase") == "Bound"
-        if not uploads and not (can_glance and any(each.expected_on_storage for each in submissions)):
+        expected = dict.fromkeys(given.path for each in submissions for given in each.expected_on_storage)
+        if not uploads and not (can_glance and expected):
+            if expected:
+                self.display.line(f"Not on this machine, so expected on the claim: {', '.join(expected)}.", "yellow")
             return
         try:
             with self._storage(
@@ -163,7 +169,14 @@ class ClusterBackend(Backend):
                 for submission in submissions:
                     submission.require_on(root)
                 for upload in uploads.values():
-                    upload.send(root, self.display)
+                    try:
+                        upload.send(root, self.display)
+                    except FilesError as error:
+                        if not isinstance(root, BucketFiles):
+                            raise
+                        # This machine's credentials may be for reading only.
+                        self.display.line(f"{error} Trying with the job's own credentials.")
+                        upload.send(root := storage.through_pod(storage.root), self.display)
         except FinetuneError as error:
             if uploads or isinstance(error, InvalidInput):
                 raise
@@ -180,7 +193,7 @@ class ClusterBackend(Backend):
         return job
 
     @contextmanager
-    def _storage(self, job: StoredJob, use: Use, with_status: Callable[[], StoredJob]) -> Iterator[Storage]:
+    def _storage(self, job: StoredJob, use: Use, with_status: Callable[[], StoredJob]) -> Iterator[ClusterStorage]:
         with (
             explaining_storage_errors(),
             closing(PodSession(self._api, with_status, use, self.display.line)) as session,

@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
 
 from finetune_api.job import FineTuneJob
 from finetune_client.backend import StoredJob, Use
@@ -25,7 +26,7 @@ module.serve(owns_pod=sys.argv[1] == "True")
 # Each is tried in turn. The last leaves the resources to a LimitRange.
 _SIZES: tuple[Manifest, ...] = (sized("100m", "128Mi", "1", "512Mi"), sized("10m", "64Mi", "100m", "192Mi"), {})
 _EXPORT_SIZES: tuple[Manifest, ...] = (sized("250m", "1Gi", "2", "4Gi"), sized("100m", "512Mi", "500m", "1Gi"), {})
-_GLANCE_SECONDS = 20
+_GLANCE_SECONDS, _LEAVING_SECONDS = 20, 60
 
 
 class PodSession:
@@ -75,8 +76,10 @@ class PodSession:
                     "try again when that has ended."
                 )
             return self._start_pod(job, None if "ReadWriteMany" in modes else next(iter(holders), None))
-        except PodRefused:
+        except PodRefused as refusal:
             self.close()
+            if _is_leaving(job, own):
+                raise ConnectionLost(str(refusal)) from None
             if not workers or self.use is Use.EXPORT:
                 raise
             return workers[0]
@@ -85,9 +88,10 @@ class PodSession:
         exports = self.use is Use.EXPORT
         if not (job.status.worker_image or job.manifest["spec"].get("workers", {}).get("image")):
             raise no_operator(job.namespace)
-        template = files_pod(
-            self._without_deleted_parents(job), job.status.platform, exports or not job.claim_name, neighbour
-        )
+        # A download may have to bring the base model from a bucket, or from another of the pod's volumes.
+        has_base_elsewhere = job.spec["model"].get("path", "").startswith(("/", "../", files.SCHEME))
+        needs_environment = exports or not job.claim_name or (has_base_elsewhere and self.use is Use.READ)
+        template = files_pod(self._without_deleted_parents(job), job.status.platform, needs_environment, neighbour)
         self._pod = FilesPod(self._api, job.namespace, self.report)
         seconds = _GLANCE_SECONDS if self.use is Use.GLANCE else START_SECONDS
         return self._pod.start(template, _EXPORT_SIZES if exports else _SIZES, seconds)
@@ -107,6 +111,14 @@ def no_operator(namespace: str) -> FinetuneError:
         f"No operator takes up jobs in the namespace {namespace}: ask an administrator whether finetune-operator is "
         "running and watches it."
     )
+
+
+def _is_leaving(job: StoredJob, pods: list[Manifest]) -> bool:
+    """Whether the job's workers are about to free the quota and the claim, or have only just done so."""
+    ended = job.status.completion_time
+    if ended and datetime.now(UTC) - ended < timedelta(seconds=_LEAVING_SECONDS):
+        return True
+    return any("deletionTimestamp" in pod["metadata"] for pod in pods)
 
 
 def _can_serve(pod: Manifest, claim: str | None) -> bool:

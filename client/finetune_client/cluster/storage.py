@@ -26,7 +26,10 @@ class ClusterStorage(Storage):
         self._is_direct: Callable[[str], bool] = cache(self._may_use)
 
     def at(self, location: str) -> Files:
-        return BucketFiles(location) if self._is_direct(location) else PodFiles(self._session, location)
+        return BucketFiles(location) if self._is_direct(location) else self.through_pod(location)
+
+    def through_pod(self, location: str) -> Files:
+        return PodFiles(self._session, location)
 
     def is_this_machine(self, location: str) -> bool:
         return False

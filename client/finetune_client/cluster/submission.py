@@ -18,7 +18,7 @@ from finetune_client.preflight import first_problem
 from finetune_client.transfer.files import Files
 from finetune_client.transfer.local_inputs import REASONS, find_local
 from finetune_client.transfer.uploads import ORIGINS_ANNOTATION, Content, Upload
-from finetune_operator.manifests import Manifest
+from finetune_operator.manifests import STORAGE_PATH, Manifest
 from finetune_worker.data import file_patterns
 
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
@@ -83,14 +83,34 @@ class Submission:
     @property
     def expected_on_storage(self) -> list[InputPath]:
         """The paths that should be on the storage already. A pod template may mount or fetch any file."""
-        template = self.job.spec.get("workers", {}).get("podTemplate", {})
-        if self.job.spec.get("suspend") or any(key in json.dumps(template) for key in ("volumeMounts", "Containers")):
+        if self.job.spec.get("suspend") or self._may_bring_files:
             return []
-        return [each for each in self.elsewhere if not posixpath.normpath(each.path).startswith(("/", "..", "~"))]
+        return [each for each in self.elsewhere if self._on_storage(each.path)]
+
+    def paths_outside_storage(self) -> list[InputPath]:
+        """Returns the paths that only the image or the chart can supply, and refuses those meant for this machine."""
+        outside = [each for each in self.elsewhere if not self._on_storage(each.path) and not self._may_bring_files]
+        for given in outside:
+            parent = (self.folder / given.path).parent
+            if given.path.startswith("~") or (parent.is_dir() and parent != parent.parent):
+                raise InvalidInput(
+                    REASONS[given.kind], f"{given.path}: there is no such file or folder. Correct {given.field}."
+                )
+        return outside
+
+    @property
+    def _may_bring_files(self) -> bool:
+        template = json.dumps(self.job.spec.get("workers", {}).get("podTemplate", {}))
+        return "volumeMounts" in template or "initContainers" in template
+
+    def _on_storage(self, path: str) -> str | None:
+        """Returns the path from the storage's root, or None if it leads elsewhere."""
+        path = posixpath.normpath(path).removeprefix(f"{STORAGE_PATH}/" if self.job.claim_name else "")
+        return None if path.startswith(("/", "../", "~")) else path
 
     def require_on(self, root: Files) -> None:
         for given in self.expected_on_storage:
-            if not _is_on(root, given.path):
+            if not _is_on(root, str(self._on_storage(given.path))):
                 where = f"the claim {self.job.claim_name}" if self.job.claim_name else root.uri()
                 raise InvalidInput(
                     REASONS[given.kind],
@@ -107,7 +127,7 @@ def require_sound_data(definition: JobDefinition) -> None:
 def _is_on(root: Files, path: str) -> bool:
     """A glob is looked for only as far as its first wildcard."""
     with suppress(FileNotFoundError):
-        return root.size(path := posixpath.normpath(path)) >= 0
+        return root.size(path) >= 0
     parent, pattern = file_patterns.split_glob(path)
     names = root.names_in("" if parent == "." else parent.rstrip("/"))
     return bool(file_patterns.matching(names, pattern.partition("/")[0]) if pattern else names)

@@ -18,12 +18,15 @@ from finetune_client.backend import Backend, StoredJob, Use
 from finetune_client.definition import JobDefinition
 from finetune_client.display import Display
 from finetune_client.errors import AlreadyTrained, InvalidArgument, JobNotFound
-from finetune_client.local.checks import require_inputs, require_runnable
+from finetune_client.local.checks import edited_input, require_inputs, require_runnable
 from finetune_client.local.record import FOLDER, INPUTS_ANNOTATION, Record
+from finetune_client.run_folder import RunFolder
 from finetune_client.storage import Storage, explaining_storage_errors, run_location
 from finetune_operator.lifecycle.decision import Event
 from finetune_operator.lifecycle.phases import set_phase
 from finetune_operator.manifests import Manifest
+from finetune_worker.common.errors import RunMismatch
+from finetune_worker.run import identity
 
 _POLL_SECONDS = 0.2
 _RUNNER_LOST = "RunnerLost"
@@ -50,11 +53,11 @@ class MachineBackend(Backend):
                 f"There is no job {name} in {self._storage}: `finetune list --local` shows those there are."
             )
         job = StoredJob(manifest)
-        is_at_rest = job.is_finished or (job.is_current and job.status.phase == "Suspended")
+        is_at_rest = job.is_finished or (job.is_current and job.status.phase == "Suspended" and job.spec.get("suspend"))
         if had_runner or is_at_rest or record.has_runner:
             return job
         status = job.status.model_copy(update={"observed_generation": manifest["metadata"]["generation"]})
-        message = "The process that ran the job was killed, or the machine restarted. Resume the job, or wait for it."
+        message = "The process that ran the job was ended, or the machine restarted. Resume the job, or wait for it."
         set_phase(status, ("Suspended", _RUNNER_LOST, message), datetime.now(UTC))
         return StoredJob(manifest | {"status": status.to_dict()})
 
@@ -112,13 +115,14 @@ class MachineBackend(Backend):
             for field in WHAT:
                 if getattr(old, field) != getattr(new, field):
                     raise AlreadyTrained(definition.name, f"spec.{type(old).model_fields[field].alias}")
+            # On a cluster an edited file has another path, so the API server refuses it in the same way.
+            with self.storage(existing, Use.READ) as storage, suppress(RunMismatch):
+                recorded = identity.read(RunFolder(storage.at(storage.run_location)))
+                if field_name := recorded and edited_input(definition, recorded):
+                    raise AlreadyTrained(definition.name, f"spec.{field_name}")
 
     def _submit(self, definition: JobDefinition) -> StoredJob:
         job, existing = definition.job, self._record(definition.name).read()
-        # A new job finds the finished run, and has its workers compare the files, which an edit would not.
-        if existing and StoredJob(existing).status.phase == "Succeeded":
-            self.delete(StoredJob(existing))
-            existing = None
         created = {"uid": job.metadata.uid, "generation": 0, "creationTimestamp": f"{datetime.now(UTC):%FT%TZ}"}
         metadata = {"namespace": job.metadata.namespace, **created, **(existing or {}).get("metadata", {})}
         metadata |= definition.metadata

@@ -1,13 +1,17 @@
 """What is checked before a job starts on this machine."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
+from tempfile import gettempdir
 
 from finetune_client.definition import JobDefinition
 from finetune_client.errors import InvalidArgument, InvalidInput
 from finetune_client.preflight import first_problem
 from finetune_client.requirements import require_worker
 from finetune_client.storage import run_location
+from finetune_worker.common.errors import JobError
+from finetune_worker.run.identity import Identity
 
 
 def local_run_location(definition: JobDefinition, storage: Path) -> str:
@@ -27,3 +31,23 @@ def require_runnable(definition: JobDefinition, storage: Path) -> None:
 def require_inputs(definition: JobDefinition, storage: Path) -> None:
     if problem := first_problem(definition.job, definition.folder, local_run_location(definition, storage)):
         raise InvalidInput(problem.reason, problem.message)
+
+
+def edited_input(definition: JobDefinition, recorded: Identity) -> str | None:
+    """Returns "data" or "code" if local files that the job names are no longer those that the run has read."""
+    from finetune_worker.data.discovery import find_sources, sources_of
+    from finetune_worker.run.code_files import CodeFiles
+    from finetune_worker.storage.paths import Inputs
+
+    spec, inputs = definition.job.spec, Inputs(str(definition.folder), Path(gettempdir()))
+    # Files that are gone have not been edited, and a run may go on without them.
+    with suppress(JobError):
+        is_local = not any("://" in source.path for source in sources_of(spec.data).values())
+        found = [source.fingerprint() for source in find_sources(spec.data, inputs)] if is_local else None
+        if found not in (None, recorded.data_fingerprints):
+            return "data"
+    with suppress(JobError):
+        path = spec.code and spec.code.path
+        if path and "://" not in path and CodeFiles.from_source(path, inputs).fingerprint != recorded.code_fingerprint:
+            return "code"
+    return None

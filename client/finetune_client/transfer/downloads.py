@@ -14,7 +14,7 @@ from finetune_client.display import Display
 from finetune_client.errors import FinetuneError, InvalidArgument
 from finetune_client.run_folder import RunFolder
 from finetune_client.storage import Storage
-from finetune_client.transfer.files import SCHEME, Files, FilesError, FolderFiles
+from finetune_client.transfer.files import SCHEME, Files, FolderFiles
 from finetune_client.transfer.local_inputs import model_files
 from finetune_client.transfer.uploads import ORIGINS_ANNOTATION, Upload
 from finetune_worker.common.errors import JobError
@@ -175,7 +175,7 @@ def _unchanged_origin(job: StoredJob, base: str) -> Path | None:
 
 def _base_files(source: Files) -> dict[str, int]:
     """Asks for each file by its name, since those of a Hub snapshot are links that lead out of its folder."""
-    with suppress(FilesError, FileNotFoundError):
+    with suppress(FileNotFoundError):
         if CONFIG in (names := source.names_in("")):
             weights = next((each for each in MODEL_FORMATS if any(matches(n, [each.pattern]) for n in names)), None)
             patterns = [weights.pattern, weights.index] if weights else []

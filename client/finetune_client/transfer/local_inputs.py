@@ -1,6 +1,6 @@
 """Finds the files on this machine that a job's path names, choosing among them as the workers do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import gettempdir
 
@@ -60,7 +60,7 @@ def find_local(given: InputPath, spec: Spec, folder: Path) -> LocalInput | None:
         if given.kind == "code":
             return LocalInput.folder(path, list(CodeFiles.from_source(given.path, inputs).contents))
         if given.kind == "run":
-            return LocalInput.folder(path, _parent_files(spec, inputs))
+            return LocalInput.folder(path, _parent_files(spec, replace(inputs, continued=str(path))))
         return _model(given, path)
     except JobError as problem:
         raise InvalidInput(type(problem).__name__, str(problem)) from None
