@@ -1,6 +1,7 @@
 """The standard input and output of a command in a pod, over the API server's WebSocket.
 
-The library's own stream has no timeout, and keeps in memory whatever arrives faster than it is read.
+The Kubernetes library's stream has no timeout, and keeps in memory whatever arrives faster than it is read. The
+WebSocket library makes the connection, but frames in Python too slowly for a model's gigabytes.
 """
 
 import ssl
@@ -11,6 +12,7 @@ from urllib.parse import urlencode
 
 import websocket
 from kubernetes.stream.ws_client import websocket_proxycare
+from websocket import ABNF
 
 from finetune_client.cluster.api import KubeApi, core_path
 from finetune_client.transfer.wire import Disconnected
@@ -18,7 +20,8 @@ from finetune_client.transfer.wire import Disconnected
 _PROTOCOL = "v4.channel.k8s.io"
 _STDIN, _STDOUT = b"\0", b"\1"
 _SILENT_SECONDS = 120
-_LAST_WORDS_BYTES = 2000
+_LAST_WORDS_BYTES, _BUFFER_BYTES = 2000, 2**18
+_TWO_BYTE_LENGTH = 126
 
 
 class ExecStream:
@@ -44,22 +47,12 @@ class ExecStream:
             raise refusal if error.status_code in (401, 403) else Disconnected(str(refusal)) from None
         except (websocket.WebSocketException, OSError) as error:
             raise api.unreachable(error) from None
+        assert self._socket.sock
+        self._connection, self._input = self._socket.sock, self._socket.sock.makefile("rb", _BUFFER_BYTES)
+        self._channel = b""
 
     def write(self, data: bytes) -> None:
-        # The frame is built here with a mask of zeros, because the library masks in Python at a few hundred MB/s.
-        length = len(_STDIN) + len(data)
-        if length < 126:
-            header = struct.pack("!BB", 0x82, 0x80 | length)
-        else:
-            header = (
-                struct.pack("!BBH", 0x82, 0xFE, length) if length < 2**16 else struct.pack("!BBQ", 0x82, 0xFF, length)
-            )
-        if not (connection := self._socket.sock):
-            raise Disconnected("the connection is closed")
-        try:
-            connection.sendall(b"".join((header, bytes(4), _STDIN, data)))
-        except OSError as error:
-            raise Disconnected(str(error)) from None
+        self._send_frame(ABNF.OPCODE_BINARY, _STDIN, data)
 
     def read(self, length: int) -> bytes:
         parts, held = [self._pending], len(self._pending)
@@ -71,19 +64,48 @@ class ExecStream:
         return b"".join(parts)
 
     def close(self) -> None:
+        self._input.close()
         self._socket.shutdown()
 
     def _next_output(self) -> bytes:
         while True:
-            try:
-                opcode, message = self._socket.recv_data()
-            except (websocket.WebSocketException, OSError) as error:
-                raise self._ended(str(error)) from None
-            if opcode == websocket.ABNF.OPCODE_CLOSE:
+            first, length = self._exactly(2)
+            if length >= _TWO_BYTE_LENGTH:
+                length = int.from_bytes(self._exactly(2 if length == _TWO_BYTE_LENGTH else 8))
+            opcode = first & 0x0F
+            # A message begins with its channel, and may go on in further frames.
+            if opcode == ABNF.OPCODE_BINARY and length:
+                self._channel, length = self._exactly(1), length - 1
+            content = self._exactly(length)
+            if opcode == ABNF.OPCODE_CLOSE:
                 raise self._ended("the command has ended")
-            if message[:1] == _STDOUT:
-                return message[1:]
-            self._last_words = (self._last_words + message[1:])[-_LAST_WORDS_BYTES:]
+            if opcode == ABNF.OPCODE_PING:
+                self._send_frame(ABNF.OPCODE_PONG, content)
+            elif opcode != ABNF.OPCODE_PONG and self._channel == _STDOUT:
+                return content
+            else:
+                self._last_words = (self._last_words + content)[-_LAST_WORDS_BYTES:]
+
+    def _exactly(self, length: int) -> bytes:
+        try:
+            content = self._input.read(length)
+        except OSError as error:
+            raise self._ended(str(error)) from None
+        if len(content) < length:
+            raise self._ended("the connection has ended")
+        return content
+
+    def _send_frame(self, opcode: int, *parts: bytes) -> None:
+        length = sum(map(len, parts))
+        if length < _TWO_BYTE_LENGTH:
+            size = struct.pack("!B", 0x80 | length)
+        else:
+            size = struct.pack("!BH", 0xFE, length) if length < 2**16 else struct.pack("!BQ", 0xFF, length)
+        try:
+            # A mask of zeros leaves the content as it is. Masks protect plain HTTP's caches, which TLS hides this from.
+            self._connection.sendall(b"".join((bytes([0x80 | opcode]), size, bytes(4), *parts)))
+        except OSError as error:
+            raise Disconnected(str(error)) from None
 
     def _ended(self, how: str) -> Disconnected:
         return Disconnected(" ".join(self._last_words.decode(errors="replace").split())[-400:] or how)
