@@ -241,9 +241,7 @@ def test_following_outlasts_the_api_server_and_a_finished_job_is_exported_and_co
 
 @pytest.mark.matrix
 def test_a_bucket_whose_credentials_only_the_cluster_has_is_reached_through_a_pod(cluster_job, user, monkeypatch):
-    job, environment = cluster_job, serve_a_bucket(cluster_job)
-    create = ("env", *(f"{name}={value}" for name, value in environment.items()), "python", "-c", MAKE_THE_BUCKET)
-    wait_for(lambda: job.kubectl("exec", "s3", "--", *create, check=False).returncode == 0, "the bucket", 120)
+    job, (_, _, environment, _) = cluster_job, serve_a_bucket(cluster_job)
     job.kubectl("create", "secret", "generic", "keys", *(f"--from-literal={k}={v}" for k, v in environment.items()))
     workers = {"env": ONE_THREAD, "envFrom": [{"secretRef": {"name": "keys"}}]}
     storage = {"claimName": None, "uri": "s3://runs/team"}
@@ -253,12 +251,3 @@ def test_a_bucket_whose_credentials_only_the_cluster_has_is_reached_through_a_po
     assert submitted.wait(400).output.model == f"s3://runs/team/{job.namespace}/job/model"
     config = json.loads((submitted.download("model") / "adapter_config.json").read_text())
     assert config["base_model_name_or_path"] == str(user.folder / "tiny")
-
-
-MAKE_THE_BUCKET = """
-import boto3
-s3 = boto3.client("s3")
-s3.list_buckets()["Buckets"] or s3.create_bucket(Bucket="runs")
-for key in ("probe", "a/probe"):
-    s3.put_object(Bucket="runs", Key=key, Body=bytes(4096))
-"""

@@ -19,6 +19,7 @@ _LEASE_SECONDS, _RENEWAL_SECONDS = 25, 4
 _POLL_SECONDS, _EXPLAIN_AFTER_SECONDS, _REMOVAL_SECONDS = 0.1, 5, 30
 # A node may need minutes to pull the worker's image. Getting a node, or a new volume, takes less.
 START_SECONDS, _SCHEDULING_SECONDS = 1800, 300
+_STARTING = "it is still starting"
 _HOPELESS = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "CreateContainerConfigError")
 
 
@@ -110,7 +111,7 @@ class FilesPod:
             if waited > _EXPLAIN_AFTER_SECONDS:
                 if (pod and pod["status"]["phase"] == "Failed") or not self._api.find(f"{self._jobs}/{self._name}"):
                     raise ConnectionLost("The pod that moves the job's files was removed as it started: try again.")
-                if (why := self._explanation(pod)) != explained:
+                if (why := self._explanation(pod)) not in (explained, _STARTING):
                     self._report(f"Waiting for the pod that moves the files: {(explained := why)}")
             time.sleep(min(2, max(_POLL_SECONDS, waited / 20)))
         return pod["metadata"]["name"]
@@ -118,8 +119,9 @@ class FilesPod:
     def _explanation(self, pod: Manifest | None) -> str:
         name = pod["metadata"]["name"] if pod else self._name
         events = self._api.items(self._events, fieldSelector=f"involvedObject.name={name}")
+        events = [event for event in events if event["type"] == "Warning" or event["reason"] == "Pulling"]
         latest = max(events, key=lambda event: int(event["metadata"]["resourceVersion"]), default={})
-        return latest.get("message", "no node has taken it")
+        return latest.get("message", _STARTING)
 
 
 def _container_state(pod: Manifest | None) -> Manifest:
