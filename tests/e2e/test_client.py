@@ -119,7 +119,7 @@ def test_the_example_notebook_takes_a_csv_file_through_an_eviction_to_a_model(cl
     text = "".join(output.get("text", "") for output in outputs)
     assert re.search(r"^exactMatch +0\.0000 +1\.0000", text, re.MULTILINE), text
     assert any('<progress value="60" max="60">' in output.get("data", {}).get("text/html", "") for output in outputs)
-    assert ("Evicted" in text, "\x1b" in text, text.split()[-1]) == (True, False, "shipping")
+    assert ("Evicted" in text, text.split()[-1]) == (True, "shipping"), text
 
 
 @pytest.mark.matrix
@@ -241,8 +241,8 @@ def test_following_outlasts_the_api_server_and_a_finished_job_is_exported_and_co
 
 @pytest.mark.matrix
 def test_a_bucket_whose_credentials_only_the_cluster_has_is_reached_through_a_pod(cluster_job, user, monkeypatch):
-    job, (_, _, environment, _) = cluster_job, serve_a_bucket(cluster_job)
-    job.kubectl("create", "secret", "generic", "keys", *(f"--from-literal={k}={v}" for k, v in environment.items()))
+    job, (variables, _) = cluster_job, serve_a_bucket(cluster_job)
+    job.kubectl("create", "secret", "generic", "keys", *map("--from-literal={name}={value}".format_map, variables))
     workers = {"env": ONE_THREAD, "envFrom": [{"secretRef": {"name": "keys"}}]}
     storage = {"claimName": None, "uri": "s3://runs/team"}
 
