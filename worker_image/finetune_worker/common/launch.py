@@ -9,7 +9,6 @@ from typing import Any
 from finetune_api.messages import Assignment
 from finetune_api.spec import Spec
 from finetune_api.terminal import printable
-from finetune_worker.common.processes import die_with_parent, name_process  # noqa: F401
 
 # On this signal the ranks save the last step together, and stop.
 DRAIN = signal.SIGTERM

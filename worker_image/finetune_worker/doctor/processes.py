@@ -14,7 +14,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from finetune_worker.common.errors import first_line
-from finetune_worker.common.launch import die_with_parent, name_process
+from finetune_worker.common.processes import die_with_parent, name_process
 from finetune_worker.doctor.results import CheckFailed
 
 FORK_SERVER = multiprocessing.get_context("forkserver")

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from finetune_worker.agent.fork_server import warm_up
-from finetune_worker.common.launch import die_with_parent, name_process
+from finetune_worker.common.processes import die_with_parent, name_process
 from finetune_worker.doctor.checks import CheckRunner
 from finetune_worker.doctor.engines import check_engines
 from finetune_worker.doctor.machine import check_all_reduce, check_machine

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from finetune_worker.common.errors import Overtaken, StorageUnavailable, Superseded
-from finetune_worker.common.launch import die_with_parent, name_process
+from finetune_worker.common.processes import die_with_parent, name_process
 from finetune_worker.storage import paths
 from finetune_worker.storage.fence import Fence
 from finetune_worker.tracking.protocol import MetricPoint, Misconfigured, TrackedRun, Tracker, TrackerFailure

@@ -10,7 +10,7 @@ import signal
 import warnings
 
 from finetune_api.spec import METHODS
-from finetune_worker.common.launch import die_with_parent, name_process
+from finetune_worker.common.processes import die_with_parent, name_process
 
 die_with_parent()
 name_process("rank-factory")

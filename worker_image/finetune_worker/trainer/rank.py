@@ -28,9 +28,8 @@ from finetune_worker.common.launch import (
     LivenessPing,
     ReportUpdate,
     configure_logging,
-    die_with_parent,
-    name_process,
 )
+from finetune_worker.common.processes import die_with_parent, name_process
 from finetune_worker.compat.process_groups import collectives_begun
 from finetune_worker.distributed.group import Group, lost_a_peer
 from finetune_worker.models.download_size import download_bytes
