@@ -102,7 +102,6 @@ options._devices, options._threads = [dist.ProcessGroupGloo.create_device(interf
 gloo = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, options)
 start = {
     "allgather_coalesced": lambda out, part: gloo.allgather_coalesced([[out]], [part]),
-    "allreduce_coalesced": lambda out, part: gloo.allreduce_coalesced([out]),
     "allgather": lambda out, part: gloo._allgather_base(out, part),
     "reduce_scatter": lambda out, part: gloo._reduce_scatter_base(out, part),
 }[name]
@@ -120,13 +119,12 @@ for _ in range(count // 100):
     ("name", "threads", "crashes"),
     [
         ("allgather_coalesced", 2, True),
-        ("allreduce_coalesced", 2, True),
         ("allgather_coalesced", 1, False),
         ("allgather", 2, False),
         ("reduce_scatter", 2, False),
     ],
 )
-def test_coalesced_collectives_corrupt_the_heap_when_two_of_gloos_threads_finish_them(name, threads, crashes):
+def test_coalesced_all_gathers_corrupt_the_heap_when_two_of_gloos_threads_finish_them(name, threads, crashes):
     # A crash takes some tens of thousands of collectives.
     count = 5_000_000 if crashes else 300_000
     ended = subprocess.run([sys.executable, "-c", STRESS, name, str(threads), str(count)], capture_output=True)

@@ -21,7 +21,7 @@ def make_collectives_blocking() -> None:
     """Makes each collective run alone, and finish before its call returns, because coalesced ones corrupt the heap.
 
     gloo's two threads store the name of each finished collective in one std::string, with no lock. Only a coalesced
-    collective's name is long enough to be on the heap, where two such writes at once free it twice.
+    all-gather's name is long enough to be on the heap, where two such writes at once free it twice.
     """
     all_gather = dist.all_gather_into_tensor
 
