@@ -1,16 +1,15 @@
 """Draws the figure of `finetune compare`: a panel for each kind of figure, with a colour for each run."""
 
-from typing import Final
-
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.typing import LineStyleType
 
 from finetune_client.cli.plot_curves import Curves, Series
 from finetune_client.cli.plot_figure import draw_curve, label_steps
 
 _COLOURS = [colormaps["tab10"](index) for index in range(10)]
-_STYLES: Final = ("solid", "dashed", "dotted", "dashdot")
+_STYLES: tuple[LineStyleType, ...] = ("solid", "dashed", "dotted", "dashdot")
 
 
 def draw(runs: list[tuple[str, Curves]]) -> Figure:
