@@ -203,8 +203,9 @@ def test_the_documented_examples_are_accepted():
     pages = ("install-the-operator", "monitor-the-operator", "set-up-gpu-nodes", "share-a-cluster")
     text = "".join((ROOT / f"docs/how-to/{page}.md").read_text() for page in pages)
     blocks = re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)
-    # The other blocks are parts of a job.
-    examples = [values for values in map(YAML(typ="safe").load, blocks) if not {"metadata", "spec"} & set(values)]
+    # The other blocks are parts of a job, or Prometheus's own settings.
+    others = {"metadata", "spec", "scrape_configs"}
+    examples = [values for values in map(YAML(typ="safe").load, blocks) if others.isdisjoint(values)]
 
     assert examples
     assert [helm_template(values, check=False).stderr for values in examples] == [""] * len(examples)

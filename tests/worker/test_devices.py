@@ -49,7 +49,7 @@ def test_a_result_of_the_first_release_opens_and_names_no_device(make_trial):
     trial = make_trial(training=ONE_STEP)
     trial.finish()
     result = json.loads((trial.folder / "result.json").read_text())
-    del result["device"]
+    del result["device"], result["checksum"]
     (trial.folder / "result.json").write_text(json.dumps(result))
     assert trial.finish().report.device is None
 

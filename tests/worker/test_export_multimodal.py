@@ -146,7 +146,7 @@ def test_a_run_of_the_first_release_that_adapted_the_tower_resumes_without_it(ma
     trial = make_trial(multimodal("gemma3"), lora={}, training={"maxSteps": 3, "weightDecay": 0.5})
     trial.run_until(1)
     run = json.loads((trial.folder / "run.json").read_text())
-    del run["modelFilesVersion"]
+    del run["modelFilesVersion"], run["checksum"]
     (trial.folder / "run.json").write_text(json.dumps(run))
     manifest = Manifest.decode((path := trial.checkpoints[-1] / "manifest.json").read_bytes())
     manifest.tensors |= {

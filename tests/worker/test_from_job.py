@@ -1,6 +1,5 @@
 """model.fromJob: a job that starts from what another has trained."""
 
-import json
 import multiprocessing
 import os
 import shutil
@@ -9,6 +8,7 @@ import pytest
 
 from finetune_api.messages import Assignment
 from finetune_worker.common.launch import Launch, NodeConfig
+from finetune_worker.run.checksums import verified, with_checksum
 from finetune_worker.trainer import rank
 from tests.support.cases import first_of_kind, in_matrix
 from tests.support.trial import NAME
@@ -78,7 +78,7 @@ def test_a_parent_without_lora_gives_its_model_from_the_assigned_folder(make_tri
 
 
 def edit_result(folder, **fields):
-    (folder / "result.json").write_text(json.dumps(json.loads((folder / "result.json").read_text()) | fields))
+    (folder / "result.json").write_bytes(with_checksum(verified((folder / "result.json").read_bytes()) | fields))
 
 
 def never_merged(folder):
