@@ -79,7 +79,7 @@ def test_some_steps_and_some_more_equal_them_all(trial_of, method, lora, strateg
     report = second.run_until(5, nodes=2).report
     assert (report.resumption.step, files_in(first.folder)) == (3, before)
     shutil.rmtree(first.folder)
-    report = second.finish().report
+    report = second.finish(2).report
     assert [line["step"] for line in second.metrics] == [4, 5, 6, 7, 8]
     assert_same_curve(second.curve, whole.curve[3:])
     assert (report.tokens, manifest(second)["updates"]) == (sum(line["tokens"] for line in second.metrics), 8)
