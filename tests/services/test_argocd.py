@@ -111,7 +111,7 @@ def platform(own_cluster, tmp_path_factory):
 
 def test_the_chart_stays_in_sync_once_the_cluster_has_filled_in_its_objects(platform):
     argo = platform.argo
-    before = argo.status_when(OPERATOR, lambda status: status["operationState"]["phase"] == "Succeeded")
+    before = argo.status_when(OPERATOR, lambda status: status.get("operationState", {}).get("phase") == "Succeeded")
     argo.commit()
     argo.refresh(OPERATOR)
     after = argo.status_when(OPERATOR, is_synced_and_healthy)
@@ -179,8 +179,9 @@ def test_a_claim_that_is_taken_out_of_git_stays(platform):
     platform.push("idle", {"/spec/suspend": True}, patches=[{"patch": json.dumps(removal)}])
 
     def has_synced(status):
-        operation = status["operationState"]
-        return (operation["phase"], operation.get("syncResult", {}).get("revision")) == ("Succeeded", argo.revision)
+        # Argo CD clears the last operation's state as it begins the next.
+        operation = status.get("operationState", {})
+        return (operation.get("phase"), operation.get("syncResult", {}).get("revision")) == ("Succeeded", argo.revision)
 
     argo = platform.argo
     status = argo.status_when(JOBS, has_synced)
