@@ -8,7 +8,7 @@ from tests.services.nfs.machine import run_pytest
 pytestmark = [pytest.mark.matrix, pytest.mark.slow]
 
 
-@pytest.mark.parametrize("file", ["on_nfs_stores.py"])
+@pytest.mark.parametrize("file", ["on_nfs_stores.py", "on_nfs_run.py"])
 def test_the_tests_pass_on_nfs(file, tmp_path):
     with needing("NFS"):
         code, output = run_pytest(file, tmp_path / "jail.log")
