@@ -124,6 +124,11 @@ def opened_run(
         yield folder
 
 
+def without_job_advice(error: Exception) -> str:
+    """The worker's advice is for a job that is about to use the run folder. These commands start none."""
+    return str(error).partition(" Give this job")[0].removesuffix(" Otherwise:")
+
+
 def print_json(value: object) -> None:
     typer.echo(json.dumps(value, indent=2))
 

@@ -17,6 +17,7 @@ from finetune_client.cli.arguments import (
     print_json,
     refuse,
     say,
+    without_job_advice,
 )
 from finetune_client.cli.plot import require_picture, save_picture
 from finetune_worker.common.errors import JobError
@@ -65,7 +66,7 @@ def _read(run: str, namespace: str | None, context: str | None, local: Path | No
                 folder, folder.name, folder.status.phase if folder.status else None, read_settings(folder)
             )
         except JobError as error:
-            refuse(str(error).partition(" Give this job")[0].removesuffix(" Otherwise:"), FAILED)
+            refuse(without_job_advice(error), FAILED)
         # An attempt claims the folder before its first step.
         if not (compared.settings or folder.status or folder.names_in("writers")):
             refuse(f"{run} is no run folder: it has no run.json. Name one such as runs/<job name>.")

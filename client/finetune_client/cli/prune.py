@@ -17,6 +17,7 @@ from finetune_client.cli.arguments import (
     opened_run,
     print_json,
     say,
+    without_job_advice,
 )
 from finetune_client.errors import FinetuneError, InvalidArgument
 from finetune_worker.common.errors import JobError
@@ -37,7 +38,7 @@ def prune(
         try:
             reports.append(_prune(run, dry_run, namespace, context, local))
         except (JobError, FinetuneError) as error:
-            say(str(error).partition(" Give this job")[0].removesuffix(" Otherwise:"))
+            say(without_job_advice(error))
             code = max(code, error.exit_code if isinstance(error, FinetuneError) else FAILED)
             continue
         if not output:

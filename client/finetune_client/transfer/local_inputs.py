@@ -100,7 +100,7 @@ def _data(given: InputPath, path: Path, inputs: Inputs) -> LocalInput | None:
     if path.exists():
         raise InvalidData(f"{given.path}: a pipe or a device cannot be uploaded. Give {given.field} a file.")
     parent, pattern = file_patterns.split_glob(given.path)
-    depth = None if "**" in pattern else pattern.count("/")
+    depth = file_patterns.depth_of(pattern)
     if pattern and (names := file_patterns.matching(inputs.files_below(parent, depth), pattern)):
         return LocalInput(path, pattern, {name: Path(inputs.resolve(parent)) / name for name in names})
     return None
