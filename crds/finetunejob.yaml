@@ -407,19 +407,19 @@ spec:
                 properties:
                   generations:
                     default: 8
-                    description: "The group size: how many completions (rollouts) are sampled for each prompt. A completion's advantage comes from comparing its reward with the others of its group."
+                    description: "The group size: how many episodes are run for each row. Without an agent, an episode is one completion of the row's prompt. An episode's advantage comes from comparing its reward with the others of its group."
                     maximum: 1024
                     minimum: 2
                     type: integer
                   maxNewTokens:
                     default: 256
-                    description: The most tokens that a rollout may generate. A completion also ends where its sequence reaches `data.maxLength`.
+                    description: The most tokens that one call of the model may generate. A completion also ends where its sequence reaches `data.maxLength`.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   temperature:
                     default: 1.0
-                    description: The sampling temperature of the rollouts. It divides the logits when sampling, and not in the loss.
+                    description: The sampling temperature of the rollouts. It divides the logits both when sampling and in the loss, and overrides the temperature, top_p and top_k that an agent asks for in training.
                     minimum: 0.001
                     type: number
                   beta:
@@ -428,7 +428,8 @@ spec:
                     minimum: 0
                     type: number
                   rewards:
-                    description: The reward functions that score each completion.
+                    default: []
+                    description: The reward functions that score each episode. They are optional beside an agent, whose own reward is added.
                     items:
                       description: One reward function for grpo.
                       properties:
@@ -445,7 +446,7 @@ spec:
                           maxLength: 65536
                           minLength: 1
                           type: string
-                          description: Python source that defines `reward(prompt, completion, **row)`, which returns a finite number. The function runs in the workers, and gets the row's other columns as keyword arguments.
+                          description: Python source that defines `reward(prompt, completion, **row)`, which returns a finite number or None. The function runs in the workers, and gets the row's other columns as keyword arguments. One that names `completions` scores a whole group, as in TRL.
                         entrypoint:
                           maxLength: 253
                           pattern: ^[^\s:/.]+(\.[^\s:/.]+)*:[^\s:/.]+(\.[^\s:/.]+)*$
@@ -458,12 +459,49 @@ spec:
                       - message: set exactly one of source and entrypoint
                         rule: has(self.source) != has(self.entrypoint)
                     maxItems: 32
-                    minItems: 1
                     type: array
-                required:
-                - rewards
+                  agent:
+                    description: The code that runs each episode, over as many turns and tool calls as it likes. The rows then need no prompt.
+                    properties:
+                      source:
+                        maxLength: 65536
+                        minLength: 1
+                        type: string
+                        description: Python source that defines `episode(client, model, **row)`, which returns the episode's reward or None.
+                      entrypoint:
+                        maxLength: 253
+                        pattern: ^[^\s:/.]+(\.[^\s:/.]+)*:[^\s:/.]+(\.[^\s:/.]+)*$
+                        type: string
+                        description: The episode function as module:function, from `code.path` or the image. It takes the place of `source`.
+                      external:
+                        default: false
+                        description: Whether the episodes are run by a script outside the job, which takes them from the client's `job.episodes()`.
+                        type: boolean
+                    type: object
+                    x-kubernetes-validations:
+                    - message: 'set exactly one of source, entrypoint and external: true'
+                      rule: '[has(self.source), has(self.entrypoint), self.external].exists_one(present, present)'
+                  maxCalls:
+                    default: 32
+                    description: The most calls of the model in one episode. A further call gets an error with the status 400.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  maxStaleness:
+                    default: 0
+                    description: The number of steps by which the policy that samples an episode may lag behind the one that trains on it. Above 0, generation goes on while the trainer steps.
+                    maximum: 64
+                    minimum: 0
+                    type: integer
+                  maxImportanceRatio:
+                    default: 2.0
+                    description: The cap on a token's importance ratio, which is its probability under the trainer over that under the sampler. The ratio is 1 with the built-in sampler and no staleness.
+                    minimum: 1
+                    type: number
                 type: object
                 x-kubernetes-validations:
+                - message: set rewards, an agent, or both
+                  rule: size(self.rewards) > 0 || has(self.agent)
                 - message: each reward needs a name of its own
                   rule: self.rewards.all(one, self.rewards.exists_one(other, other.name == one.name))
                 description: The settings of the method grpo, which requires them. Other methods ignore them.
@@ -671,7 +709,7 @@ spec:
                     maxItems: 256
                     type: array
                 type: object
-                description: The job's own Python, for the `entrypoint` of rewards and metrics, and the packages that they need.
+                description: The job's own Python, for the `entrypoint` of an agent, rewards and metrics, and the packages that they need.
               strategy:
                 properties:
                   type:
@@ -895,6 +933,111 @@ spec:
                   envFrom: []
                   podTemplate: {}
                 description: The number of worker pods and ranks, and what the pods are made of.
+              rollouts:
+                properties:
+                  engine:
+                    default: builtin
+                    description: The sampler. `builtin` comes with the worker, and `vllm` is vLLM's own server in the rollout pods.
+                    enum:
+                    - builtin
+                    - vllm
+                    type: string
+                  replicas:
+                    default: 0
+                    description: The number of rollout pods. With 0, the built-in sampler takes turns with training on the workers' own devices. Above 0 it can be changed while the job trains, without a new attempt.
+                    maximum: 256
+                    minimum: 0
+                    type: integer
+                  concurrency:
+                    default: 64
+                    description: The most episodes that run at once, and the most calls of rewards.
+                    maximum: 16384
+                    minimum: 1
+                    type: integer
+                  episodeTimeoutSeconds:
+                    default: 600
+                    description: An episode that takes more seconds than this has failed, and is left out of its group.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  tensorParallel:
+                    default: 1
+                    description: The number of GPUs in each rollout pod that vLLM splits the model over.
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                  image:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: The sampler's container image in the rollout pods. If absent, it is the workers' image for `builtin`, and the chart's image of vLLM for `vllm`. An edit replaces the rollout pods.
+                  resources:
+                    properties:
+                      requests:
+                        default: {}
+                        description: 'The resources that the worker container requests from the scheduler. Write a fraction as text, such as cpu: 500m.'
+                        maxProperties: 32
+                        type: object
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                      limits:
+                        default: {}
+                        description: 'The most of each resource that the worker container may use. GPUs go here, such as nvidia.com/gpu: 8.'
+                        maxProperties: 32
+                        type: object
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                    type: object
+                    default:
+                      requests: {}
+                      limits: {}
+                    description: The sampler's resource requests and limits in each rollout pod. An edit replaces the rollout pods.
+                  env:
+                    default: []
+                    description: The rollout pods' environment variables, in addition to `workers.env`. An edit replaces the rollout pods.
+                    items:
+                      properties:
+                        name:
+                          description: The environment variable's name.
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        value:
+                          maxLength: 129024
+                          type: string
+                          description: The environment variable's value.
+                        valueFrom:
+                          type: object
+                          description: Where the environment variable's value comes from, such as a secretKeyRef, in the same form as on a container.
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      type: object
+                    maxItems: 1024
+                    type: array
+                  podTemplate:
+                    default: {}
+                    description: A pod's `metadata` and `spec`, which are merged over each rollout pod as `workers.podTemplate` is over a worker. An edit replaces the rollout pods.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+                x-kubernetes-validations:
+                - message: engine vllm needs replicas above 0, since it runs in pods of its own
+                  rule: self.engine != 'vllm' || self.replicas > 0
+                - message: tensorParallel above 1 needs engine vllm
+                  rule: self.tensorParallel == 1 || self.engine == 'vllm'
+                default:
+                  engine: builtin
+                  replicas: 0
+                  concurrency: 64
+                  episodeTimeoutSeconds: 600
+                  tensorParallel: 1
+                  resources:
+                    limits: {}
+                    requests: {}
+                  env: []
+                  podTemplate: {}
+                description: Where grpo's completions are generated, and how many episodes run at once. Other methods ignore it.
               checkpoint:
                 properties:
                   everySeconds:
@@ -1102,7 +1245,7 @@ spec:
             x-kubernetes-validations:
             - message: the ranks (workers.nodes times workers.processesPerNode) must be a multiple of strategy.parallelism's tensor times pipeline, and of its expert times pipeline
               rule: "(!has(self.workers.processesPerNode) && (size(dyn(self.workers.podTemplate)) > 0 || has(self.workers.profile) || self.workers.resources.limits.exists(name, name.endsWith('/gpu')) || self.workers.resources.requests.exists(name, name.endsWith('/gpu')))) || [self.strategy.parallelism.tensor, self.strategy.parallelism.expert].all(degree, self.workers.nodes * (has(self.workers.processesPerNode) ? self.workers.processesPerNode : 1) % (degree * self.strategy.parallelism.pipeline) == 0)"
-            - message: method grpo needs grpo.rewards
+            - message: method grpo needs grpo.rewards or grpo.agent
               rule: self.method != 'grpo' || has(self.grpo)
             - message: method dpo needs data of the format preference, and no other method reads that
               rule: self.data.train.all(source, source.format == 'auto' || (source.format == 'preference') == (self.method == 'dpo')) && (!has(self.data.eval) || self.data.eval.all(source, source.format == 'auto' || (source.format == 'preference') == (self.method == 'dpo')))
@@ -1386,6 +1529,9 @@ spec:
               goodput:
                 type: number
                 description: "The share of the job's time that went into kept steps: their seconds, over the seconds since the first step began, less any suspension."
+              episodePort:
+                type: integer
+                description: With `grpo.agent.external`, the loopback port in the leader's pod at which the attempt offers its episodes.
               output:
                 properties:
                   model:

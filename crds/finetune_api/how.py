@@ -183,6 +183,43 @@ class Workers(Section):
         return may_have_gpus and not self.processes_per_node
 
 
+class Rollouts(Section):
+    engine: Literal["builtin", "vllm"] = "builtin"
+    """The sampler. `builtin` comes with the worker, and `vllm` is vLLM's own server in the rollout pods."""
+    replicas: Annotated[int, Field(ge=0, le=256), WHOLE] = 0
+    """The number of rollout pods. With 0, the built-in sampler takes turns with training on the workers' own devices.
+    Above 0 it can be changed while the job trains, without a new attempt."""
+    concurrency: Annotated[int, Field(ge=1, le=2**14), WHOLE] = 64
+    """The most episodes that run at once, and the most calls of rewards."""
+    episode_timeout_seconds: Positive = 600
+    """An episode that takes more seconds than this has failed, and is left out of its group."""
+    tensor_parallel: Degree = 1
+    """The number of GPUs in each rollout pod that vLLM splits the model over."""
+    image: Location | None = None
+    """The sampler's container image in the rollout pods. If absent, it is the workers' image for `builtin`, and the
+    chart's image of vLLM for `vllm`. An edit replaces the rollout pods."""
+    resources: Resources = Resources()
+    """The sampler's resource requests and limits in each rollout pod. An edit replaces the rollout pods."""
+    env: list[EnvVar] = Field([], max_length=1024)
+    """The rollout pods' environment variables, in addition to `workers.env`. An edit replaces the rollout pods."""
+    pod_template: dict[str, Any] = {}
+    """A pod's `metadata` and `spec`, which are merged over each rollout pod as `workers.podTemplate` is over a worker.
+    An edit replaces the rollout pods."""
+
+    rules = (
+        Rule(
+            "engine vllm needs replicas above 0, since it runs in pods of its own",
+            "self.engine != 'vllm' || self.replicas > 0",
+            lambda self: self.engine != "vllm" or self.replicas,
+        ),
+        Rule(
+            "tensorParallel above 1 needs engine vllm",
+            "self.tensorParallel == 1 || self.engine == 'vllm'",
+            lambda self: self.tensor_parallel == 1 or self.engine == "vllm",
+        ),
+    )
+
+
 class Checkpoint(Section):
     every_seconds: Positive = 300
     """The seconds from the end of one checkpoint's save to the start of the next."""

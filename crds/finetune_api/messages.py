@@ -23,6 +23,16 @@ MAX_NOTICES = 8
 _LONGEST_TEXT, _LARGEST_COUNT = 2**13, 2**40
 
 
+class RolloutServer(Document):
+    """A rollout pod whose sampler is ready, or the process that stands in for one on a single machine."""
+
+    # No name is used twice, so a new name means a server that has none of the policy's versions yet.
+    name: str
+    # These are host:port of the sampler, which has vLLM's routes, and of the pod's node agent.
+    address: str
+    agent_address: str
+
+
 class Assignment(Document):
     """The operator's order to one node agent. Each is complete, so a node agent may miss any number of them."""
 
@@ -46,6 +56,10 @@ class Assignment(Document):
     has_checkpoint: bool = False
     # `auto` has to step down this many times from its first choice, to leaner memory settings.
     step_downs: int = 0
+    # An edit has started the failed job again this many times. Episodes that failed before that are tried again.
+    revivals: int | None = None
+    # The leader is sent this list anew whenever it changes, also within an attempt.
+    rollout_servers: list[RolloutServer] | None = None
 
 
 class Straggler(Document):
@@ -125,6 +139,8 @@ class RunReport(Document):
     notices: list[Notice] = Field([], max_length=MAX_NOTICES)
     # This says what a rank is waiting for, such as storage, while it keeps its training state in memory.
     waiting: Outcome | None = None
+    # With grpo.agent.external, the leader offers episodes on this port of its loopback interface.
+    episode_port: int | None = Field(None, le=65535)
 
 
 # These fields of a RunReport change with every step, so a change in them does not end a long poll.
@@ -141,6 +157,8 @@ class Report(Document):
     prepared: bool = False
     # The node agent already listens on this port for the next attempt's rendezvous.
     rendezvous_port: int = Field(0, le=65535)
+    # In a rollout pod, the sampler answers on this port once the pod is prepared.
+    sampler_port: int | None = Field(None, le=65535)
     terminating: bool = False
     attempt: int = 0
     # The outcome is absent while the attempt's ranks run.

@@ -3,8 +3,20 @@
 from typing import Literal
 
 from finetune_api.base import Count, Positive, Rule, Section
-from finetune_api.how import Checkpoint, Evaluation, Export, FailurePolicy, Strategy, Tracking, Workers
-from finetune_api.what import METHOD_FORMATS, Code, ContinueFrom, Data, Dpo, Grpo, Lora, Model, Storage, Training
+from finetune_api.how import Checkpoint, Evaluation, Export, FailurePolicy, Rollouts, Strategy, Tracking, Workers
+from finetune_api.what import (
+    METHOD_FORMATS,
+    Agent,
+    Code,
+    ContinueFrom,
+    Data,
+    Dpo,
+    Grpo,
+    Lora,
+    Model,
+    Storage,
+    Training,
+)
 
 # These fields say what to train, and are fixed once the first step has finished.
 WHAT = ("model", "data", "method", "dpo", "grpo", "lora", "training", "storage", "continue_from", "code")
@@ -53,12 +65,14 @@ class Spec(Section):
     """Another run, the parent, whose checkpoint this job copies and goes on from, with the optimizer's state and the
     step's number. The model and the adapter have to be the parent's, and all else may differ."""
     code: Code | None = None
-    """The job's own Python, for the `entrypoint` of rewards and metrics, and the packages that they need."""
+    """The job's own Python, for the `entrypoint` of an agent, rewards and metrics, and the packages that they need."""
 
     strategy: Strategy = Strategy()
     """The engine that distributes the training, and the settings that trade memory for speed."""
     workers: Workers = Workers()
     """The number of worker pods and ranks, and what the pods are made of."""
+    rollouts: Rollouts = Rollouts()
+    """Where grpo's completions are generated, and how many episodes run at once. Other methods ignore it."""
     checkpoint: Checkpoint = Checkpoint()
     """When checkpoints are saved, and how many are kept."""
     evaluation: Evaluation = Evaluation()
@@ -97,7 +111,7 @@ class Spec(Section):
             ),
         ),
         Rule(
-            "method grpo needs grpo.rewards",
+            "method grpo needs grpo.rewards or grpo.agent",
             "self.method != 'grpo' || has(self.grpo)",
             lambda self: self.method != "grpo" or self.grpo,
         ),
@@ -134,6 +148,20 @@ class Spec(Section):
     @property
     def trains_adapter(self) -> bool:
         return bool(self.lora or self.model.adapter)
+
+    @property
+    def agent(self) -> Agent | None:
+        """The code that runs the job's episodes, if its method has any."""
+        return self.grpo.agent if self.grpo and self.method == "grpo" else None
+
+    @property
+    def max_staleness(self) -> int:
+        return self.grpo.max_staleness if self.grpo and self.method == "grpo" else 0
+
+    @property
+    def rollout_replicas(self) -> int:
+        """The number of rollout pods, which is 0 for a method that samples nothing."""
+        return self.rollouts.replicas if self.method == "grpo" else 0
 
     @property
     def learning_rate(self) -> float:

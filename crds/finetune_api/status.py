@@ -303,6 +303,8 @@ class Status(Document):
     goodput: float | None = None
     """The share of the job's time that went into kept steps: their seconds, over the seconds since the first step
     began, less any suspension."""
+    episode_port: int | None = None
+    """With `grpo.agent.external`, the loopback port in the leader's pod at which the attempt offers its episodes."""
     output: Output | None = None
     """The folders of the models that the job has written."""
     lifecycle: Lifecycle = Lifecycle()

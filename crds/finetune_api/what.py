@@ -237,8 +237,9 @@ class Reward(Section):
     weight: float = 1.0
     """The reward's weight. A completion's total reward is the sum of all rewards, each times its weight."""
     source: PythonSource | None = None
-    """Python source that defines `reward(prompt, completion, **row)`, which returns a finite number. The function runs
-    in the workers, and gets the row's other columns as keyword arguments."""
+    """Python source that defines `reward(prompt, completion, **row)`, which returns a finite number or None. The
+    function runs in the workers, and gets the row's other columns as keyword arguments. One that names `completions`
+    scores a whole group, as in TRL."""
     entrypoint: Entrypoint | None = None
     """The reward function as module:function, from `code.path` or the image. It takes the place of `source`."""
 
@@ -251,22 +252,57 @@ class Reward(Section):
     )
 
 
+class Agent(Section):
+    """The user's own code, which runs each episode by calling the model through an OpenAI client."""
+
+    source: PythonSource | None = None
+    """Python source that defines `episode(client, model, **row)`, which returns the episode's reward or None."""
+    entrypoint: Entrypoint | None = None
+    """The episode function as module:function, from `code.path` or the image. It takes the place of `source`."""
+    external: bool = False
+    """Whether the episodes are run by a script outside the job, which takes them from the client's `job.episodes()`."""
+
+    rules = (
+        Rule(
+            "set exactly one of source, entrypoint and external: true",
+            "[has(self.source), has(self.entrypoint), self.external].exists_one(present, present)",
+            lambda self: [self.source is not None, self.entrypoint is not None, self.external].count(True) == 1,
+        ),
+    )
+
+
 class Grpo(Section):
     generations: Annotated[int, Field(ge=2, le=1024), WHOLE] = 8
-    """The group size: how many completions (rollouts) are sampled for each prompt. A completion's advantage comes from
-    comparing its reward with the others of its group."""
+    """The group size: how many episodes are run for each row. Without an agent, an episode is one completion of the
+    row's prompt. An episode's advantage comes from comparing its reward with the others of its group."""
     max_new_tokens: Positive = 256
-    """The most tokens that a rollout may generate. A completion also ends where its sequence reaches
+    """The most tokens that one call of the model may generate. A completion also ends where its sequence reaches
     `data.maxLength`."""
     temperature: float = Field(1.0, ge=0.001)
-    """The sampling temperature of the rollouts. It divides the logits when sampling, and not in the loss."""
+    """The sampling temperature of the rollouts. It divides the logits both when sampling and in the loss, and
+    overrides the temperature, top_p and top_k that an agent asks for in training."""
     beta: float = Field(0.0, ge=0)
     """The weight of the KL penalty for straying from the reference model, which is the model that the job started from.
     0 turns the penalty off."""
-    rewards: list[Reward] = Field(min_length=1, max_length=32)
-    """The reward functions that score each completion."""
+    rewards: list[Reward] = Field([], max_length=32)
+    """The reward functions that score each episode. They are optional beside an agent, whose own reward is added."""
+    agent: Agent | None = None
+    """The code that runs each episode, over as many turns and tool calls as it likes. The rows then need no prompt."""
+    max_calls: Positive = 32
+    """The most calls of the model in one episode. A further call gets an error with the status 400."""
+    max_staleness: Annotated[int, Field(ge=0, le=64), WHOLE] = 0
+    """The number of steps by which the policy that samples an episode may lag behind the one that trains on it. Above
+    0, generation goes on while the trainer steps."""
+    max_importance_ratio: float = Field(2.0, ge=1)
+    """The cap on a token's importance ratio, which is its probability under the trainer over that under the sampler.
+    The ratio is 1 with the built-in sampler and no staleness."""
 
     rules = (
+        Rule(
+            "set rewards, an agent, or both",
+            "size(self.rewards) > 0 || has(self.agent)",
+            lambda self: self.rewards or self.agent,
+        ),
         Rule(
             "each reward needs a name of its own",
             "self.rewards.all(one, self.rewards.exists_one(other, other.name == one.name))",

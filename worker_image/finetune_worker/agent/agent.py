@@ -31,7 +31,9 @@ def listen_on(address: str, port: int = 0) -> socket.socket:
 class NodeAgent:
     def __init__(self, settings: AgentSettings, status_server: StatusServer) -> None:
         self._settings, self._status_server = settings, status_server
-        self._node_config = NodeConfig(settings.storage, settings.inputs, settings.cache, settings.single_host)
+        self._node_config = NodeConfig(
+            settings.storage, settings.inputs, settings.cache, settings.single_host, settings.assignment_file
+        )
         self._listener = self._listen()
         self._ranks: NodeRanks | None = None
         self._task: asyncio.Task[None] | None = None

@@ -41,6 +41,10 @@ class InvalidReward(StepRefused):
     pass
 
 
+class InvalidAgent(StepRefused):
+    pass
+
+
 class InvalidMetric(StepRefused):
     pass
 

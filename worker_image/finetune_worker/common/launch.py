@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from finetune_api.messages import Assignment
+from finetune_api.messages import Assignment, RolloutServer
 from finetune_api.spec import Spec
 from finetune_api.terminal import printable
 
@@ -32,6 +32,8 @@ class NodeConfig:
     cache: Path
     # This is True if all the job's nodes are processes on this machine, which share its cores and GPUs.
     single_host: bool
+    # The operator keeps the node's present assignment in this file.
+    assignment_file: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,12 @@ class Launch:
     @property
     def ranks_on_host(self) -> int:
         return self.world_size if self.node_config.single_host else self.spec.workers.processes
+
+    def rollout_servers(self) -> list[RolloutServer]:
+        """Returns the rollout pods that are ready now. They come and go within an attempt."""
+        file = self.node_config.assignment_file
+        assignment = Assignment.model_validate_json(file.read_bytes()) if file else self.assignment
+        return assignment.rollout_servers or []
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ class Needs:
     keeps_initial_model: bool = False
     # False if no setting makes the method use the engine's initial weights. A continued run then need not keep them.
     may_use_reference: bool = True
+    # The logits are divided by this before the log-probabilities are taken, in training and in `measure` alike.
+    temperature: float = 1.0
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,8 @@ class Setup:
     # True if an engine that shards gradients has the memory to keep them unsharded during gradient accumulation, and so
     # to reduce them only once a step.
     keeps_whole_gradients: bool = False
+    # An engine divides the logits by this before it takes log-probabilities.
+    temperature: float = 1.0
 
     @property
     def model_spec(self) -> ModelSpec:

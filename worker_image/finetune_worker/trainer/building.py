@@ -125,6 +125,7 @@ def _build_strategy(context: AttemptContext, needs: Needs) -> Strategy:
         sizes.longest_sequence,
         needs.weighs_targets_equally,
         chosen.keeps_whole_gradients,
+        needs.temperature,
     )
     return strategy_class(setup)
 

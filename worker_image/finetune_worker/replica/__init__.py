@@ -1,0 +1,1 @@
+"""What runs in a rollout pod: the sampler's server, and what brings it the model and each version of the policy."""

@@ -1,0 +1,1 @@
+"""OpenAI's API over a sampler: rendering chats, parsing answers, and recording an episode's tokens."""
