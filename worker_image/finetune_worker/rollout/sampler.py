@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +14,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from finetune_worker.common import heartbeat, seeds
+from finetune_worker.common import heartbeat
+from finetune_worker.inference.drawing import draw
 from finetune_worker.strategies.base import Setup
 from finetune_worker.strategies.probe import TOLERANCES
 
@@ -104,20 +104,6 @@ class Sampler:
         plain = _Decoder(self._model, [[*prompts[0], 6, 8]], self._device, uses_cache=False)
         gap = decoder.logits.float().log_softmax(1) - plain.logits.float().log_softmax(1)
         return bool(gap.nan_to_num(0, 0, 0).abs().mean() <= self._tolerance and not decoder.logits.isnan().any())
-
-
-def draw(logits: Tensor, keys: NDArray[np.uint64], position: int) -> Tensor:
-    """Draws a token for each row by the Gumbel-max trick: first a block of the vocabulary, then a token in it.
-
-    That takes few random numbers, and rounding changes the winner far more rarely than with a cumulative sum.
-    """
-    width = math.isqrt(logits.shape[1] - 1) + 1
-    blocks = pad(logits, (0, width**2 - logits.shape[1]), value=-torch.inf).view(-1, width, width)
-    bits = seeds.hash_each(np.arange(2 * width * position, 2 * width * (position + 1)), keys[:, None])
-    uniform = ((bits >> np.uint64(12)) + 0.5) / 2**52
-    among, within = torch.from_numpy(-np.log(-np.log(uniform))).to(logits).split(width, 1)
-    block = (blocks.logsumexp(2) + among).argmax(1)
-    return block * width + (blocks[torch.arange(len(block), device=block.device), block] + within).argmax(1)
 
 
 def _last_position_only(_layer: Any, inputs: tuple[Tensor]) -> tuple[Tensor] | None:
