@@ -14,6 +14,11 @@ from finetune_worker.models.logit_transform import UNCHANGED, LogitTransform
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 
 
+def at_temperature(logits: Tensor, temperature: float) -> Tensor:
+    """Divides the logits in fp32, as the samplers do."""
+    return logits if temperature == 1 else logits.float() / temperature
+
+
 def token_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
     return -torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none")
 
@@ -37,15 +42,21 @@ def chunked_logprobs(
 
 
 def fused_logprobs(
-    hidden: Tensor, layer: torch.nn.Linear, targets: Tensor, dtype: torch.dtype, transform: LogitTransform = UNCHANGED
+    hidden: Tensor,
+    layer: torch.nn.Linear,
+    targets: Tensor,
+    dtype: torch.dtype,
+    transform: LogitTransform = UNCHANGED,
+    temperature: float = 1.0,
 ) -> Tensor:
     """Returns `token_logprobs` of the layer's logits, chunk by chunk, and computes each logit only once.
 
-    If the layer trains, the loss must give every target the same weight.
+    The temperature applies after the transform. If the layer trains, the loss must give every target the same weight.
     """
     bias = None if layer.bias is None else layer.bias.to(dtype)
     with torch.autocast(hidden.device.type, enabled=False):
-        return _FusedLinearCrossEntropy.apply(hidden.to(dtype), layer.weight.to(dtype), bias, targets, transform)
+        weight = layer.weight.to(dtype)
+        return _FusedLinearCrossEntropy.apply(hidden.to(dtype), weight, bias, targets, transform, temperature)
 
 
 class _FusedLinearCrossEntropy(torch.autograd.Function):
@@ -57,7 +68,13 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: LogitTransform,
+        temperature: float,
     ) -> Tensor:
         log_probs, grad_hidden = hidden.new_empty(len(hidden), 1, dtype=torch.float32), torch.empty_like(hidden)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
@@ -67,6 +84,8 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
         for index, (states, target_ids, chunk_log_probs, grad_states) in enumerate(chunks):
             logits = torch.nn.functional.linear(states, weight, bias).float()
             derivative = transform.apply_with_derivative(logits, weight.dtype)
+            if temperature != 1:
+                logits.div_(temperature)
             torch.gather(torch.log_softmax(logits, 1, out=logits), 1, target_ids, out=chunk_log_probs)
             grad_logits = logits.exp_().scatter_(1, target_ids, chunk_log_probs.expm1()).to(weight.dtype)
             if transform != UNCHANGED:
@@ -78,14 +97,17 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
                 grad_bias += grad_logits.sum(0)
             del logits, grad_logits, derivative
         ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
+        ctx.temperature = temperature
         return log_probs.squeeze(1)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, *layer_grads = ctx.saved_tensors
+        # The temperature's derivative is a constant, so it costs less here than in each chunk's logits.
+        grad_output = grad_output if ctx.temperature == 1 else grad_output / ctx.temperature
         # These are scaled in place, and detached so that autograd takes their memory over instead of copying it.
         scaled = (None if part is None else part.mul_(-grad_output[0]).detach() for part in layer_grads)
-        return (grad_hidden * -grad_output[:, None]).to(grad_hidden.dtype), *scaled, None, None
+        return (grad_hidden * -grad_output[:, None]).to(grad_hidden.dtype), *scaled, None, None, None
 
 
 def _chunk_rows(hidden: Tensor, vocabulary: int) -> int:

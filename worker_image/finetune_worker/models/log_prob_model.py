@@ -31,6 +31,8 @@ class LogProbModel(torch.nn.Module):
         self.chunks_head = False
         # The model never sees chunked logits, so the head applies the model's scale or cap itself.
         self.logit_transform = UNCHANGED
+        # The logits are divided by this, after the model's own scale or cap.
+        self.temperature = 1.0
         # If this is set, a chunked head is fused with the cross-entropy, and runs in this precision.
         self.fused_head_dtype: torch.dtype | None = None
         self._autocast = None if autocast == torch.float32 else autocast
@@ -53,7 +55,7 @@ class LogProbModel(torch.nn.Module):
         """Returns each target's log-probability. `with_greedy` adds a column that is 1 for the likeliest token."""
         self._logprobs_of = lm_head.token_logprobs_with_greedy if with_greedy else lm_head.token_logprobs
         logits = self.logits(batch)
-        return logits.squeeze(1) if self.chunks_head else self._logprobs_of(logits, batch.targets)
+        return logits.squeeze(1) if self.chunks_head else self._target_logprobs(logits, batch.targets)
 
     def logits(self, batch: MicroBatch) -> Tensor:
         """Returns the model's output for the tokens that predict a target. With `chunks_head`, these are log-probs."""
@@ -98,14 +100,19 @@ class LogProbModel(torch.nn.Module):
         hidden, targets = hidden.squeeze(0), self._batch.targets
         if self.fused_head_dtype and torch.is_grad_enabled() and self._logprobs_of is lm_head.token_logprobs:
             layer = self.model.get_output_embeddings()
-            log_probs = lm_head.fused_logprobs(hidden, layer, targets, self.fused_head_dtype, self.logit_transform)
+            log_probs = lm_head.fused_logprobs(
+                hidden, layer, targets, self.fused_head_dtype, self.logit_transform, self.temperature
+            )
         else:
             log_probs = lm_head.chunked_logprobs(self._chunk_logprobs, hidden, targets, self._vocabulary)
         # The output is cloned, because FSDP warns of one that is a view.
         return (log_probs if log_probs.ndim == 2 else log_probs[:, None])[None].clone()
 
     def _chunk_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return self._logprobs_of(self.logit_transform(self._head_forward(hidden)), targets)
+        return self._target_logprobs(self.logit_transform(self._head_forward(hidden)), targets)
+
+    def _target_logprobs(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return self._logprobs_of(lm_head.at_temperature(logits, self.temperature), targets)
 
 
 def _pad(batch: MicroBatch) -> tuple[Tensor, Tensor]:

@@ -34,8 +34,8 @@ Forward = Callable[[MicroBatch], Tensor]
 def enable_fast_paths(log_prob_model: LogProbModel, setup: Setup, forward: Forward | None = None) -> None:
     """Turns on packing or padding, chunked logits and fused layers, as far as they are right for this model.
 
-    Every rank must call this, and all of them run the same micro-batches. `forward` calls the log-prob model through
-    the engine's wrapper, if there is one.
+    It also sets the job's temperature. Every rank must call this, and all of them run the same micro-batches.
+    `forward` calls the log-prob model through the engine's wrapper, if there is one.
     """
     forward = forward or log_prob_model
     vocabulary = log_prob_model.model.config.get_text_config().vocab_size
@@ -81,6 +81,8 @@ def enable_fast_paths(log_prob_model: LogProbModel, setup: Setup, forward: Forwa
     else:
         log_prob_model.chunks_head, log_prob_model.logit_transform = True, transform
     log_prob_model.fused_head_dtype = setup.dtype if _allows_fused_head(log_prob_model, setup) else None
+    # The checks above ran at 1, since a low temperature would magnify rounding beyond their tolerances.
+    log_prob_model.temperature = setup.temperature
     log_prob_model.train()
     if counts := fused_layers.fuse(log_prob_model.model, setup.dtype):
         log.info("Fused: %s.", ", ".join(f"{count} {kind}" for kind, count in counts.items()))

@@ -34,6 +34,7 @@ class PipelineStage(GPTModel):
             position_embedding_type="none",
         )
         self.register_buffer("_frequencies", rotary.inv_freq.float().repeat(2), persistent=False)
+        self._temperature = setup.temperature
         self._padding_id = meta_model.get_input_embeddings().padding_idx
         self._vocabulary_shard = self.vocab_size // self.tp_group.size()
         first_token = self._vocabulary_shard * self.tp_group.rank()
@@ -94,9 +95,9 @@ class PipelineStage(GPTModel):
         return tokens
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        """Returns the logits for this rank's shard of the vocabulary."""
+        """Returns the logits for this rank's shard of the vocabulary, at the job's temperature."""
         tied = self.share_embeddings_and_output_weights
         logits = linear(hidden, self.shared_embedding_or_output_weight() if tied else self.output_layer.weight)
         if self.local_vocabulary < logits.shape[1]:
             logits[:, self.local_vocabulary :] = -torch.inf
-        return logits
+        return lm_head.at_temperature(logits, self._temperature)
