@@ -3,10 +3,12 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 from finetune_worker.checkpoint.catalog import CheckpointCatalog, SavedTrainState
+from finetune_worker.checkpoint.live_state import LiveState
 from finetune_worker.checkpoint.reader import CheckpointReader
 from finetune_worker.checkpoint.writer import (
     StagingBuffer,
@@ -41,11 +43,11 @@ class Checkpointer:
         run_identity: Identity,
         catalog: CheckpointCatalog,
         retention: Retention,
-        state: Callable[[], list[TensorShard]],
+        state: LiveState,
         announce: Callable[..., None],
         on_commit: Callable[[CheckpointName], None],
     ) -> None:
-        """`state` gives this rank's live shards. Rank 0 calls `on_commit` in the thread that wrote the checkpoint."""
+        """Rank 0 calls `on_commit` in the thread that wrote the checkpoint."""
         self._store, self._fence, self._group, self._identity = store, fence, group, run_identity
         self.catalog, self._shapes, self._retention = catalog, catalog.shapes, retention
         self._state, self._announce, self._on_commit = state, announce, on_commit
@@ -54,7 +56,8 @@ class Checkpointer:
         self._stream = SideStream(group.device)
         self._thread = ThreadPoolExecutor(max_workers=1)
         # These are the indices of the shards that this rank writes.
-        self._own_indices = self._thread.submit(self._assign_to_ranks, split_into_chunks(state()))
+        with state.reading() as shards:
+            self._own_indices = self._thread.submit(self._assign_to_ranks, split_into_chunks(shards))
         self._staging_buffer: Future[StagingBuffer] | None = None
         self._pending: Future[None] | None = None
         self._newest: CheckpointName | None = None
@@ -106,21 +109,25 @@ class Checkpointer:
 
     def save_in_background(self, train_state: SavedTrainState) -> None:
         self.wait()
-        with heartbeat.during(f"saving step {train_state.step}"):
-            copies = self._make_staging_buffer().result().copy_from(self._own_shards())
+        with heartbeat.during(f"saving step {train_state.step}"), self._own_shards() as shards:
+            copies = self._make_staging_buffer().result().copy_from(shards)
         self._pending = self._thread.submit(self._write, copies, train_state)
 
     def save(self, train_state: SavedTrainState) -> None:
         """Saves a state that will not change again, which therefore needs no copy in the staging buffer."""
         self.wait()
         if self._is_new(train_state.step):
-            self._pending = self._thread.submit(self._write, self._own_shards(), train_state)
-            self.wait()
+            with self._own_shards() as shards:
+                self._pending = self._thread.submit(self._write, shards, train_state)
+                self.wait()
 
     def save_alone(self, train_state: SavedTrainState) -> bool:
         """Saves without the other ranks, if this one holds the whole state. Returns whether any rank saved the step."""
+        with self._state.reading() as shards:
+            return self._save_alone(split_into_chunks(shards), train_state)
+
+    def _save_alone(self, shards: list[TensorShard], train_state: SavedTrainState) -> bool:
         name, store = CheckpointName(train_state.step, self._fence.writer), self._store
-        shards = split_into_chunks(self._state())
         if not self._is_new(train_state.step) or store.exists(name.manifest):
             return True
         if sum(shard.view.numel() for shard in shards) < sum(map(math.prod, self._shapes.values())):
@@ -157,7 +164,8 @@ class Checkpointer:
                 reader.check_files()
             if reader.manifest.run_id != self._identity.run_id:
                 raise CorruptCheckpoint("it belongs to another run")
-            reader.fill(self._state())
+            with self._state.reading() as shards:
+                reader.fill(shards)
         except CorruptCheckpoint as error:
             # A later attempt's retention may have deleted the checkpoint.
             self._fence.check()
@@ -172,9 +180,11 @@ class Checkpointer:
         extents = self._collectives.gather([extent_of(shard) for shard in shards])
         return self._collectives.scatter(assign_to_ranks(extents, self._shapes) if extents else None)
 
-    def _own_shards(self) -> list[TensorShard]:
-        shards = split_into_chunks(self._state())
-        return [shards[index] for index in self._own_indices.result()]
+    @contextmanager
+    def _own_shards(self) -> Iterator[list[TensorShard]]:
+        with self._state.reading() as state:
+            shards = split_into_chunks(state)
+            yield [shards[index] for index in self._own_indices.result()]
 
     def _make_staging_buffer(self) -> Future[StagingBuffer]:
         """Allocates the buffer ahead of the first save, which would otherwise wait for the kernel to find memory."""
@@ -183,7 +193,10 @@ class Checkpointer:
             with self._stream.as_current():
                 return StagingBuffer(shards)
 
-        self._staging_buffer = self._staging_buffer or self._thread.submit(make, self._own_shards())
+        if not self._staging_buffer:
+            # The thread needs only the shards' shapes, so they may move meanwhile.
+            with self._own_shards() as shards:
+                self._staging_buffer = self._thread.submit(make, shards)
         return self._staging_buffer
 
     def _write(self, shards: list[TensorShard], train_state: SavedTrainState) -> None:

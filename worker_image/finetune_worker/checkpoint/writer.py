@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from finetune_worker.checkpoint.host_buffer import HostBuffer
 from finetune_worker.common import heartbeat
 from finetune_worker.distributed import tensor_file
 from finetune_worker.distributed.tensor_shards import STATE_KINDS, Shape, TensorShard, state_name
@@ -62,24 +63,15 @@ class RankFile:
 
 
 class StagingBuffer:
-    """A host copy of a rank's shards. It is kept between saves, since fresh memory is several times slower to fill."""
+    """A host copy of a rank's shards, which is kept between saves."""
 
     def __init__(self, shards: Sequence[TensorShard]) -> None:
-        self._on_cuda = any(shard.view.is_cuda for shard in shards)
-        sizes = [shard.view.numel() for shard in shards]
-        memory = torch.empty(sum(sizes), dtype=torch.float32)
-        memory.numpy().fill(0)
-        if self._on_cuda:
-            # `pin_memory` would round the size up to a power of two.
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
-        parts = zip(shards, memory.split(sizes) if sizes else [], strict=True)
-        self._copies = [TensorShard(shard.name, shard.offsets, part.view(shard.view.shape)) for shard, part in parts]
+        self._buffer = HostBuffer([shard.view for shard in shards])
+        parts = zip(shards, self._buffer.tensors, strict=True)
+        self._copies = [TensorShard(shard.name, shard.offsets, part) for shard, part in parts]
 
     def copy_from(self, shards: Sequence[TensorShard]) -> list[TensorShard]:
-        for copy, shard in zip(self._copies, shards, strict=True):
-            copy.view.copy_(shard.view, non_blocking=True)
-        if self._on_cuda:
-            torch.cuda.synchronize()
+        self._buffer.copy_from([shard.view for shard in shards])
         return self._copies
 
 

@@ -25,11 +25,7 @@ class PolicyCopy:
 
     def __init__(self, strategy: Strategy) -> None:
         self._strategy, self._setup = strategy, strategy.setup
-        shared = {
-            name: weight
-            for name, weight in strategy.whole_weights().items()
-            if weight.dtype == _dtype_to_run(weight, self._setup)
-        }
+        shared = shared_weights(strategy)
         self.model, self._weights = _whole_model(self._setup, shared)
         # Only this copy's own layers are fused, since making it must not change how the engine's model rounds.
         fused_layers.fuse_layers(self.model, self._setup.dtype)
@@ -61,6 +57,10 @@ class PolicyCopy:
             foreach_copy_(list(parts.values()), pieces)
             heartbeat.beat()
 
+    def trainable_weights(self) -> dict[str, Tensor]:
+        """Returns the copy's own tensors of the weights that train, by their names in the model spec."""
+        return {name: self._weights[name] for name in self._setup.model_spec.trainable}
+
     def initial_log_prob_model(self) -> LogProbModel:
         """The reference model, which keeps the engine's present weights. Only trainable ones take further memory."""
         self.refresh()
@@ -72,11 +72,18 @@ class PolicyCopy:
         return log_prob_model.eval()
 
     def _held(self) -> list[TensorShard]:
-        return split_into_chunks([shard for shard in self._strategy.state() if shard.name in self._copied])
+        with self._strategy.live_state.reading() as state:
+            return split_into_chunks([shard for shard in state if shard.name in self._copied])
 
     def _part(self, name: str, offsets: tuple[int, ...], shape: tuple[int, ...]) -> Tensor:
         spans = tuple(slice(start, start + size) for start, size in zip(offsets, shape, strict=True))
         return self._weights[name.partition("/")[2]][spans]
+
+
+def shared_weights(strategy: Strategy) -> dict[str, Tensor]:
+    """Returns the engine's own tensors that a `PolicyCopy` generates with."""
+    whole = strategy.whole_weights()
+    return {name: weight for name, weight in whole.items() if weight.dtype == _dtype_to_run(weight, strategy.setup)}
 
 
 def _whole_model(setup: Setup, shared: Mapping[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:

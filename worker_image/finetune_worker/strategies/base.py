@@ -8,12 +8,15 @@ may run collectives in them. An optimizer step is `accumulate` and then `update`
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from finetune_api import how
 from finetune_api.spec import Spec
+from finetune_worker.checkpoint.live_state import LiveState
+from finetune_worker.common.errors import InvalidStrategy
 from finetune_worker.data.micro_batches import MicroBatch, micro_batches
 from finetune_worker.data.rows import Row
 from finetune_worker.distributed.group import Group
@@ -48,6 +51,8 @@ class Setup:
     keeps_whole_gradients: bool = False
     # An engine divides the logits by this before it takes log-probabilities.
     temperature: float = 1.0
+    # False if the host lacks the memory to hold the training state while a sampler has its turn on the GPU.
+    offloads_for_sampler: bool = True
 
     @property
     def model_spec(self) -> ModelSpec:
@@ -113,6 +118,28 @@ class Strategy(ABC):
         They are the engine's own tensors, so a caller such as the rollout sampler needs no copy of them.
         """
         return {}
+
+    @cached_property
+    def live_state(self) -> LiveState:
+        """Where another thread finds the values of `state`, which leave the engine at times between steps."""
+        return LiveState(self.state)
+
+    def gradient_buffers(self) -> list[Tensor]:
+        """Returns the gradient memory that the engine keeps between steps.
+
+        A sampler's turn may free these tensors' whole storages. They come back filled with zeros.
+        """
+        return []
+
+    def weights_changed(self) -> None:
+        """Makes the model use the weights that were written into `state()`, and leaves the optimizer as it is.
+
+        It may run collectives. Only a reference model on ranks that hold no copy of the policy needs it.
+        """
+        raise InvalidStrategy(
+            f"strategy.type {self.setup.spec.strategy.type} cannot swap the reference model's weights in, which "
+            "grpo.beta needs with rollouts.replicas above 0. Set one of the two to 0, or choose another engine."
+        )
 
     @abstractmethod
     def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:

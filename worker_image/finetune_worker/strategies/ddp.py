@@ -57,6 +57,12 @@ class DdpStrategy(Strategy):
     def whole_weights(self) -> dict[str, Tensor]:
         return self._weights
 
+    def gradient_buffers(self) -> list[Tensor]:
+        return [weight.grad for weight in self._trainable if weight.grad is not None]
+
+    def weights_changed(self) -> None:
+        """The model computes with the master weights themselves."""
+
     def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
         losses = []
         for number, batch in enumerate(batches, start=1):

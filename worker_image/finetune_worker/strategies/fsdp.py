@@ -79,6 +79,9 @@ class FsdpStrategy(Strategy):
     def shards_weights(settings: how.Strategy) -> bool:
         return settings.fsdp.sharding != "none"
 
+    def weights_changed(self) -> None:
+        """Each forward pass gathers the weights from the masters, and none stays gathered between steps."""
+
     def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
         losses = []
         for number, batch in enumerate(batches, start=1):

@@ -65,7 +65,7 @@ def resume(context: AttemptContext, components: Components) -> tuple[Loop, Leade
         identity,
         catalog,
         retention,
-        strategy.state,
+        strategy.live_state,
         context.reporter.announce,
         on_commit=snapshots.catch_up_in_background,
     )

@@ -60,6 +60,12 @@ class DeepSpeedStrategy(Strategy):
     def shards_weights(settings: how.Strategy) -> bool:
         return settings.deepspeed.stage == 3
 
+    def gradient_buffers(self) -> list[Tensor]:
+        return self._zero_stage.gradient_buffers(self._zero_optimizer)
+
+    def weights_changed(self) -> None:
+        self._zero_stage.copy_master_to_model(self._zero_optimizer)
+
     def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
         losses = []
         for batch in batches:
@@ -93,7 +99,7 @@ class DeepSpeedStrategy(Strategy):
     def restored(self, updates: int) -> None:
         for state in self._adamw.state.values():
             state["step"].fill_(updates)
-        self._zero_stage.copy_master_to_model(self._zero_optimizer)
+        self.weights_changed()
 
     def _shards(self, kind: str) -> Iterator[TensorShard]:
         for name, fragment in self._fragments.items():

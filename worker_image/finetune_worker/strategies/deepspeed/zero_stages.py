@@ -46,6 +46,10 @@ class ZeroStage(ABC):
     def copy_master_to_model(self, zero_optimizer: Any) -> None:
         """Copies the master weights into the model, so that the next forward pass uses their current values."""
 
+    def gradient_buffers(self, zero_optimizer: Any) -> list[Tensor]:
+        """Returns the gradient memory that outlives a step. Stages 1 and 2 free theirs."""
+        return []
+
     def forward_pass(self) -> AbstractContextManager[None]:
         """Returns the context in which the forward pass of a training micro-batch must run."""
         return nullcontext()
@@ -113,6 +117,10 @@ class ZeroStage3(ZeroStage):
         zero_optimizer.empty_partition_cache()
         for index in range(len(self.partitions(zero_optimizer))):
             compat.copy_master_partition_to_model(zero_optimizer, index)
+
+    def gradient_buffers(self, zero_optimizer: Any) -> list[Tensor]:
+        buckets = (bucket.buffer for bucket in zero_optimizer.ipg_buckets.values() if bucket.buffer is not None)
+        return [*zero_optimizer.grad_partitions_flat_buffers.values(), *buckets]
 
     def forward_pass(self) -> AbstractContextManager[None]:
         return saved_weights.by_reference()

@@ -98,6 +98,10 @@ class DistributedAdamW:
     def restored(self, updates: int) -> None:
         for owned in self._ranges:
             owned.state["step"].fill_(updates)
+        self.copy_master_to_model()
+
+    def copy_master_to_model(self) -> None:
+        for owned in self._ranges:
             owned.model_weight.copy_(owned.state["weight"])
         self._model.start_param_sync(force_sync=True)
 

@@ -54,6 +54,12 @@ class MegatronStrategy(Strategy):
     def shards_weights(settings: how.Strategy) -> bool:
         return not settings.parallelism.divides(1)
 
+    def gradient_buffers(self) -> list[Tensor]:
+        return [buffer.grad_data for buffer in (*self._model.buffers, *self._model.expert_parallel_buffers)]
+
+    def weights_changed(self) -> None:
+        self._optimizer.copy_master_to_model()
+
     def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
         runtime.seed_step(self.setup.group.rank)
         losses = self._run_schedule(batches, loss_of, with_greedy=False)

@@ -33,6 +33,9 @@ class FlatBuffers:
         """Returns this rank's shards of a weight's gradient. They match those of `weight_shards` one to one."""
         return self._shards(name, weight, self._group_of(weight).main_grad_buffer)
 
+    def gradient_buffers(self) -> list[Tensor]:
+        return [group.main_grad_buffer.data for group in self._buffer.parameter_groups if group.main_grad_buffer]
+
     def _group_of(self, weight: Tensor) -> Any:
         return self._buffer.parameter_groups[self.bucket_of(weight)]
 

@@ -46,12 +46,19 @@ class MegatronFsdpStrategy(Strategy):
         self._gradients = [
             shard.view for name in model_spec.trainable for shard in buffers.gradient_shards(name, weights[name])
         ]
+        self._gradient_buffers = buffers.gradient_buffers()
         shard_group = None if setup.spec.strategy.fsdp.sharding == "none" else self._engine.dist_index.fsdp_group
         self._optimizer = AdamW(masters, model_spec.trainable, setup.spec.training, setup.group.device, shard_group)
 
     @staticmethod
     def shards_weights(settings: how.Strategy) -> bool:
         return settings.fsdp.sharding in ("full", "hybrid")
+
+    def gradient_buffers(self) -> list[Tensor]:
+        return self._gradient_buffers
+
+    def weights_changed(self) -> None:
+        self._copy_master_to_model()
 
     def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
         losses = []
