@@ -3,13 +3,14 @@
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from finetune_api import GROUP
 from finetune_api.job import FineTuneJob
 from finetune_api.status import Status
 from finetune_client.definition import JobDefinition
@@ -18,6 +19,9 @@ from finetune_client.errors import FinetuneError
 from finetune_client.storage import Storage
 from finetune_operator.lifecycle.decision import Event
 from finetune_operator.manifests import Manifest
+
+# A job with this annotation was started by `finetune run`, in a terminal.
+FOREGROUND_ANNOTATION = f"{GROUP}/foreground"
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,10 @@ class StoredJob:
     @property
     def claim_name(self) -> str | None:
         return self.spec.get("storage", {}).get("claimName")
+
+    @property
+    def is_foreground(self) -> bool:
+        return FOREGROUND_ANNOTATION in self.manifest["metadata"].get("annotations", ())
 
     @cached_property
     def status(self) -> Status:
@@ -115,6 +123,10 @@ class Backend(ABC):
 
     @abstractmethod
     def storage(self, job: StoredJob, use: Use) -> AbstractContextManager[Storage]: ...
+
+    def forwarded(self, job: StoredJob, port: int) -> AbstractAsyncContextManager[int]:
+        """Yields a loopback port of this machine, at which one connection reaches that loopback port of the leader."""
+        return nullcontext(port)
 
     @abstractmethod
     def worker_output(self, job: StoredJob) -> Iterator[str]:

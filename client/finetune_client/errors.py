@@ -59,6 +59,10 @@ class StorageError(FinetuneError):
     """A folder or a bucket has refused an operation, or did not answer."""
 
 
+class EpisodeOver(FinetuneError):
+    """An external agent has called the model for an episode that nothing can answer for any more."""
+
+
 class JobFailed(FinetuneError):
     """A job has ended in the phase Failed. `reason` and `message` are those of its final `status`."""
 

@@ -9,13 +9,16 @@ from finetune_client.display import JobView
 from finetune_client.errors import ConnectionLost, JobNotFound
 from finetune_operator.lifecycle.decision import Event
 
-_RETRY_SECONDS, _UNNOTICED_SECONDS = 1, 20
+_POLL_SECONDS, _RETRY_SECONDS, _UNNOTICED_SECONDS = 0.2, 1, 20
 
 
 def latest(backend: Backend, job: StoredJob) -> StoredJob:
-    """Reads the job again. Another job that has since taken its name is not this one."""
+    """Reads the job again. Another job that has since taken its name is not this one.
+
+    Only `finetune run` makes a new job each time that it goes on with the same run.
+    """
     found = backend.get(job.name, job.namespace)
-    if found.uid != job.uid:
+    if found.uid != job.uid and not found.is_foreground:
         raise JobNotFound(f"The job {job.name} has been deleted and created again: ask for it by its name again.")
     return found
 
@@ -29,6 +32,10 @@ def versions(backend: Backend, job: StoredJob) -> Iterator[StoredJob]:
             if is_lost:
                 backend.display.line("Connected again.")
             is_lost = False
+            if job.is_foreground:
+                # The backend would start one that was killed again, in the background. That is left to its user.
+                time.sleep(_POLL_SECONDS)
+                continue
             for job in backend.versions_after(job):  # noqa: B020
                 yield job
         except ConnectionLost:

@@ -6,17 +6,20 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from finetune_api.status import Status
 from finetune_client import continuing, figures, following
 from finetune_client.backend import Backend, StoredJob, Use
 from finetune_client.changes import Change, changes_from
-from finetune_client.errors import ConnectionLost, FinetuneError, JobFailed, JobNotFound, StorageError
+from finetune_client.errors import ConnectionLost, FinetuneError, InvalidArgument, JobFailed, JobNotFound, StorageError
 from finetune_client.logs import POLL_SECONDS, Logs, LogTail
 from finetune_client.run_folder import RunFolder
 from finetune_client.transfer.downloads import Wanted, download
 from finetune_operator.lifecycle.decision import Event
+
+if TYPE_CHECKING:
+    from finetune_client.episodes.stream import Episodes
 
 # Without an operator an edit is still made, and takes effect when there is one.
 _ACKNOWLEDGE_SECONDS = 10
@@ -93,6 +96,29 @@ class Job:
     def logs(self, follow: bool = False) -> Logs:
         """Returns the ranks' lines. With `follow`, iterating goes on across attempts until the job has ended."""
         return Logs(lambda: self._log_lines(follow))
+
+    def episodes(self) -> "Episodes":
+        """Iterate over this with `async for` to be the agent of a job with `grpo.agent.external`.
+
+        The loop outlasts the job's interruptions, ends when the job succeeds, and raises JobFailed if it fails.
+        """
+        # Only an agent's script waits for the OpenAI library to load.
+        from finetune_client.episodes.stream import Episodes
+
+        return Episodes(self._backend, self._refresh())
+
+    async def run_agent(self, episode: Callable[..., Any], concurrency: int = 64) -> None:
+        """Runs the job's episodes with a function such as `grpo.agent.entrypoint` would name, until the job has ended.
+
+        An exception fails its episode alone. A `def` runs in threads.
+        """
+        from finetune_client.episodes.agent_runner import run_agent
+
+        if not callable(episode):
+            raise InvalidArgument(f"run_agent takes the agent's function itself, and not a {type(episode).__name__}.")
+        if not isinstance(concurrency, int) or concurrency < 1:
+            raise InvalidArgument(f"concurrency is the number of episodes at once, from 1, and not {concurrency!r}.")
+        await run_agent(self.episodes(), episode, concurrency, self._backend.display)
 
     def download(
         self, to: str | os.PathLike[str], *, best: bool = False, step: int | None = None, merge: bool = False

@@ -125,11 +125,17 @@ def _run_one(definition: JobDefinition, storage: Path) -> "LocalRunResult":
     import asyncio
 
     from finetune_client.display import Display, JobView
+    from finetune_client.foreground import recorded
     from finetune_client.local.driver import run_locally
 
     display, method = Display(), definition.job.spec.method
+    job, root, agent = definition.job, storage.absolute(), definition.job.spec.agent
     with closing(JobView(display, method, with_logs=True)) as view:
-        result = asyncio.run(run_locally(definition.job, storage.absolute(), definition.folder, view))
+        if agent and agent.external:
+            with recorded(definition, root, view) as record:
+                result = asyncio.run(run_locally(job, root, definition.folder, record, record.latest))
+        else:
+            result = asyncio.run(run_locally(job, root, definition.folder, view))
     if result.status.phase == "Succeeded":
         display.lines(figures.results(result.status, method, _as_argument(definition, storage)))
     return result

@@ -4,7 +4,7 @@ import json
 import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, closing, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from finetune_client.cluster.storage import ClusterStorage
 from finetune_client.cluster.submission import Submission, require_sound_data
 from finetune_client.definition import JobDefinition
 from finetune_client.display import Display
-from finetune_client.errors import FinetuneError, InvalidArgument, InvalidInput, JobNotFound
+from finetune_client.errors import ConnectionLost, FinetuneError, InvalidArgument, InvalidInput, JobNotFound
 from finetune_client.storage import Storage, explaining_storage_errors
 from finetune_client.transfer.files import BucketFiles, FilesError
 from finetune_client.transfer.uploads import Content
@@ -113,6 +113,13 @@ class ClusterBackend(Backend):
 
     def storage(self, job: StoredJob, use: Use) -> AbstractContextManager[Storage]:
         return self._storage(job, use, lambda: job)
+
+    def forwarded(self, job: StoredJob, port: int) -> AbstractAsyncContextManager[int]:
+        from finetune_client.cluster.port_forward import forwarded_port
+
+        if not (group := job.status.lifecycle.group):
+            raise ConnectionLost(f"The job {job.name} is between two attempts.")
+        return forwarded_port(self._api, job.namespace, group.members[0], port)
 
     def worker_output(self, job: StoredJob) -> Iterator[str]:
         path = core_path(job.namespace, "pods")
