@@ -112,7 +112,7 @@ def test_a_rank_on_a_gpu_counts_the_activations_that_finetune_check_does(make_tr
 def test_a_model_that_needs_values_to_run_is_not_traced_and_no_trace_changes_the_model(tiny_model):
     model = AutoModelForCausalLM.from_pretrained(tiny_model())
     before = logits(model)
-    assert trace(model, has_dropout=True, longest_sequence=100)
+    assert trace(model, has_dropout=True)
     model.model.norm.register_forward_hook(lambda _module, _inputs, output: output * output.max().item() ** 0)
-    assert trace(model, has_dropout=True, longest_sequence=100) is None
+    assert trace(model, has_dropout=True) is None
     torch.testing.assert_close(logits(model), before)

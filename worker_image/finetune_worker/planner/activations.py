@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,9 +25,19 @@ class Activations:
 
     all_layers: int
     largest_layer: int
+    layers: int
+    # Eager attention saves every score, so a token takes this much more in a layer for each one of its sequence.
+    per_score: int
+
+    def at_length(self, length: int) -> "Activations":
+        """Turns the figures of a trace into those for sequences of this length."""
+        scores = self.per_score * max(0, length - _LENGTH)
+        return replace(
+            self, all_layers=self.all_layers + scores * self.layers, largest_layer=self.largest_layer + scores
+        )
 
 
-def trace(model: Any, has_dropout: bool, longest_sequence: int) -> Activations | None:
+def trace(model: Any, has_dropout: bool) -> Activations | None:
     """Traces a model that already has its adapter, and leaves it unchanged.
 
     Returns None if the model's forward pass needs the tensors' values and not only their shapes.
@@ -50,18 +60,15 @@ def trace(model: Any, has_dropout: bool, longest_sequence: int) -> Activations |
             model(input_ids=torch.zeros(_ROWS, _LENGTH, dtype=torch.long), use_cache=False)
     except Exception:  # Each model family fails in its own way when it needs a value.
         return None
-    scores = _extra_attention_scores(model.config.get_text_config(), longest_sequence)
-    layers = [each.bytes_per_token + scores for each in traced.values() for _ in range(each.calls)]
-    return Activations(sum(layers), max(layers)) if layers else None
+    per_score = _bytes_per_score(model.config.get_text_config())
+    layers = [each.bytes_per_token for each in traced.values() for _ in range(each.calls)]
+    return Activations(sum(layers), max(layers), len(layers), per_score) if layers else None
 
 
-def _extra_attention_scores(config: Any, longest_sequence: int) -> int:
-    """Returns the bytes a token that eager attention saves beyond the trace's length.
-
-    Eager attention saves every score, in fp32 and in half precision.
-    """
+def _bytes_per_score(config: Any) -> int:
+    """Eager attention saves each head's score in fp32 and in half precision."""
     heads = getattr(config, "num_attention_heads", 0) if attention_implementation(config) == "eager" else 0
-    return heads * max(0, longest_sequence - _LENGTH) * (4 + 2)
+    return heads * (4 + 2)
 
 
 def _as_trained(model: Any, has_dropout: bool) -> Any:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from finetune_api import how
 from finetune_worker.distributed.precision import DTYPES
 from finetune_worker.models.lm_head import CHUNK_LOGITS
-from finetune_worker.planner.sizes import JobSizes, ParameterCounts
-from finetune_worker.rollout.sampler import CACHED_PER_MICRO_BATCH_TOKEN
+from finetune_worker.planner import sampling
+from finetune_worker.planner.sizes import NF4_BYTES, JobSizes, ParameterCounts
 
 # The fixed overhead is the libraries on a CPU, and CUDA's context and NCCL's buffers on a GPU.
 _RUNTIME = {"cpu": 520 * 2**20, "cuda": 1536 * 2**20}
-_HALF, _FP32, _MOMENTS, _NF4 = 2, 4, 8, 0.5625
+_HALF, _FP32, _MOMENTS = 2, 4, 8
 CHECKPOINT_BYTES_PER_WEIGHT = _FP32 + _MOMENTS
 
 
@@ -34,13 +34,17 @@ class MemoryEstimate:
     # The copy of the state in host memory, from which a checkpoint is written while training goes on.
     save_buffer: int
     device: str
-    # The bytes that `offload` moves from a GPU to host memory.
+    # The bytes that a rank on a GPU keeps in host memory: what `offload` moves there, and a reference model's shards.
     offloaded: int = 0
+    # The part of `state` that goes from a GPU to host memory for each of the sampler's turns.
+    offloaded_for_sampler: int = 0
+    # The part of `state` that only sampling needs.
+    sampling: int = 0
 
     @property
     def host_memory(self) -> int:
         """The host memory that a rank on a GPU needs."""
-        return self.save_buffer + self.offloaded + _RUNTIME["cpu"]
+        return self.save_buffer + self.offloaded + self.offloaded_for_sampler + _RUNTIME["cpu"]
 
     @property
     def training(self) -> int:
@@ -71,13 +75,20 @@ def estimate(sizes: JobSizes, settings: how.Strategy, ranks: Topology, device: s
         # The embedding's gradient is made and reduced last, in the memory that the activations have left.
         last = sizes.outside_layers.trainable * (DTYPES[settings.precision].itemsize + _FP32)
         state, micro_batch = state - last, max(micro_batch, last)
-    if sizes.needs.samples or sizes.answers:
-        state += _rollout_models(sizes, settings)
-    if sizes.needs.samples:
-        micro_batch = max(micro_batch, _generation(sizes, settings, ranks, sizes.batch_rows, sizes.longest_sequence))
-    if sizes.answers:
-        micro_batch = max(micro_batch, _generation(sizes, settings, ranks, sizes.answers, sizes.longest_answer))
-    return MemoryEstimate(round(state), round(micro_batch), save_buffer, device, round(offloaded))
+    swapped = _swapped_weights(sizes, settings, ranks)
+    state, offloaded = (state, offloaded + swapped) if device == "cuda" else (state + swapped, offloaded)
+    for_sampling = sampling.held_throughout(sizes, settings, ranks.count)
+    moved, freed = _cleared_for_sampler(sizes, settings, ranks) if device == "cuda" else (0, 0)
+    micro_batch = max(micro_batch, sampling.held_in_a_turn(sizes, settings, ranks.count) - moved - freed)
+    return MemoryEstimate(
+        round(state + for_sampling),
+        round(micro_batch),
+        save_buffer,
+        device,
+        round(offloaded),
+        round(moved),
+        round(for_sampling),
+    )
 
 
 def whole_gradients(sizes: JobSizes, settings: how.Strategy, ranks: Topology) -> int:
@@ -117,11 +128,9 @@ def _state(sizes: JobSizes, settings: how.Strategy, ranks: Topology, device: str
     width, sharding, parameters = DTYPES[settings.precision].itemsize, _sharding(settings, ranks), sizes.parameters
 
     def compute_copy(weights: ParameterCounts, with_trainable: bool = True) -> float:
-        return (weights.frozen + weights.trainable * with_trainable) * width + weights.quantized * _NF4
+        return (weights.frozen + weights.trainable * with_trainable) * width + weights.quantized * NF4_BYTES
 
-    # Each expert rank has only some of the experts, and all tensor ranks have the same ones.
-    experts = sizes.experts / (parameters.trainable + parameters.frozen + parameters.quantized)
-    share = 1 - experts + experts * settings.parallelism.tensor / settings.parallelism.expert
+    share = _expert_factor(sizes, settings)
     # Under autocast, each forward pass keeps a cast copy of the weights.
     copies_trainable = sharding.copies or (width < _FP32 and sharding.weights == 1)
     weights = compute_copy(parameters, copies_trainable) * share / sharding.weights
@@ -139,12 +148,37 @@ def _state(sizes: JobSizes, settings: how.Strategy, ranks: Topology, device: str
     return weights + gradients + optimizer + transient
 
 
+def _expert_factor(sizes: JobSizes, settings: how.Strategy) -> float:
+    """Corrects a rank's share of the model: an expert rank has only some experts, and tensor ranks have the same."""
+    parameters = sizes.parameters
+    experts = sizes.experts / (parameters.trainable + parameters.frozen + parameters.quantized)
+    return 1 - experts + experts * settings.parallelism.tensor / settings.parallelism.expert
+
+
+def _cleared_for_sampler(sizes: JobSizes, settings: how.Strategy, ranks: Topology) -> tuple[float, float]:
+    """Returns the bytes that move from a GPU to the host for a sampler's turn, and those of the freed gradients."""
+    if not (sizes.samples_on_ranks and sizes.offloads_for_sampler) or sizes.max_staleness or settings.offload == "all":
+        return 0, 0
+    sharding, trainable = _sharding(settings, ranks), sizes.parameters.trainable
+    shares_masters = settings.type == "ddp" and settings.precision == "fp32"
+    per_weight = 0 if settings.offload == "optimizer" else _MOMENTS + _FP32 * (not shares_masters)
+    gradients = trainable * _FP32 * _expert_factor(sizes, settings) / sharding.gradients
+    return trainable * per_weight / sharding.optimizer, gradients
+
+
+def _swapped_weights(sizes: JobSizes, settings: how.Strategy, ranks: Topology) -> float:
+    """Returns the host's bytes for a reference model that scores through the engine: its shards and the policy's."""
+    swaps = sizes.has_replicas and sizes.needs.keeps_initial_model
+    return swaps * 2 * sizes.parameters.trainable * _FP32 / _sharding(settings, ranks).optimizer
+
+
 def _micro_batch(sizes: JobSizes, settings: how.Strategy, ranks: Topology, device: str) -> float:
     width, tokens = DTYPES[settings.precision].itemsize, largest_micro_batch(sizes, settings, ranks)
     # Under autocast, the residual stream has the dtype of the embedding's master weights.
     has_wide_stream = settings.type == "ddp" and sizes.outside_layers.frozen == 0
     all_layers, one_layer = _activations_per_token(sizes, settings, device, has_wide_stream)
-    merged_experts = sizes.experts * sizes.adapts_experts * width
+    # PEFT adds an adapter into a copy of the experts. Megatron runs it beside each expert instead.
+    merged_experts = sizes.experts * width * (sizes.adapts_experts and settings.type != "megatron")
     kept, layer = tokens * all_layers + merged_experts, tokens * one_layer + merged_experts / sizes.layers
     recomputed = 0.0
     if settings.activation_checkpointing == "full":
@@ -167,6 +201,7 @@ def _activations_per_token(
     # On a CPU the activations are too small a part of the memory to be worth the trace.
     if not (traced := sizes.activations() if device == "cuda" else None):
         return sizes.activations_per_token * width, sizes.activations_per_token * width / sizes.layers
+    traced = traced.at_length(sizes.longest_sequence)
     # Under autocast, each projection keeps a cast of its input, and the norms keep theirs in fp32.
     casts = (3 * (has_wide_stream or sizes.parameters.quantized > 0) + 2 * has_wide_stream) * sizes.hidden * _HALF
     if width == _FP32:
@@ -180,20 +215,3 @@ def _logits(sizes: JobSizes, tokens: float, width: int, device: str) -> float:
         # The three tensors are the log-softmax, and the gradients before and after it.
         return logits * 3 * _FP32
     return min(CHUNK_LOGITS[device], logits) * (_FP32 if width == _FP32 else _FP32 + 2 * width)
-
-
-def _rollout_models(sizes: JobSizes, settings: how.Strategy) -> float:
-    """Returns the bytes of the policy's copy that generates and of the reference model. Both share what they can."""
-    width, parameters = DTYPES[settings.precision].itemsize, sizes.parameters
-    trainable_copies = (settings.type != "ddp" or width < _FP32) + sizes.needs.keeps_initial_model
-    frozen = parameters.frozen * width + parameters.quantized * _NF4
-    return parameters.trainable * width * trainable_copies + frozen * (settings.type != "ddp")
-
-
-def _generation(sizes: JobSizes, settings: how.Strategy, ranks: Topology, count: int, longest: int) -> float:
-    """Returns the bytes that generating takes, for `count` sequences over all ranks of up to `longest` tokens."""
-    most = CACHED_PER_MICRO_BATCH_TOKEN * (settings.micro_batch_tokens or 0)
-    sequences = max(1, min(math.ceil(count / ranks.count), most // longest))
-    cache = sequences * longest * sizes.kv_cache_per_token * DTYPES[settings.precision].itemsize
-    # Sampling a token makes a few copies of its logits.
-    return cache + 4 * sequences * sizes.vocabulary * _FP32

@@ -30,7 +30,7 @@ from finetune_worker.rollout.functions import require_python
 class Forecast:
     plan: Plan
     checkpoint_bytes: int
-    # What would keep vLLM from serving the adapter, if the job does not merge it.
+    # What would keep vLLM from serving an adapter that the job does not merge, and a context too long to fit.
     warnings: list[str] = field(default_factory=list)
 
 
@@ -52,7 +52,8 @@ def forecast(spec: Spec, files: ModelFiles, data: DataSummary, memory: int | Non
     sizes = JobSizes.of(model, spec, data, needs)
     checkpoint_bytes = sizes.parameters.trainable * CHECKPOINT_BYTES_PER_WEIGHT
     warnings = vllm_warnings(lora, model, bool(files.adapter)) if lora and not spec.output.merge else []
-    return Forecast(plan(spec.strategy, sizes, ranks, hardware), checkpoint_bytes, warnings)
+    chosen = plan(spec.strategy, sizes, ranks, hardware)
+    return Forecast(chosen, checkpoint_bytes, [*warnings, *filter(None, [chosen.warning])])
 
 
 def _meta_model(spec: Spec, files: ModelFiles) -> tuple[Any, LoraConfig | None]:

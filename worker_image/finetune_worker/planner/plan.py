@@ -1,13 +1,14 @@
 """Chooses what the job leaves to `auto`: the fastest settings that fit, and leaner ones after running out of memory."""
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass, replace
 from itertools import product
 
 from finetune_api import how
 from finetune_worker.planner.estimate import MemoryEstimate, Topology, estimate, whole_gradients
 from finetune_worker.planner.hardware import Hardware
-from finetune_worker.planner.sizes import JobSizes
+from finetune_worker.planner.sizes import UNLIMITED, JobSizes
 
 # Larger micro-batches are hardly faster.
 _MOST_TOKENS = {"cpu": 640, "cuda": 16384}
@@ -18,6 +19,8 @@ _FEWEST_TOKENS = 64
 _USABLE = 0.8
 # A step down frees at least this share of what can be freed, so that few attempts are spent on it.
 _STEP_DOWN_SHARE = 0.3
+# An agent's sequences are planned for in steps of this many tokens.
+_LENGTH_STEP = 256
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,52 @@ class Plan:
     fits: bool
     can_step_down: bool
     keeps_whole_gradients: bool
+    offloads_for_sampler: bool = True
+    # Says so, if an agent's episodes may grow longer than what fits.
+    warning: str | None = None
 
 
 def plan(given: how.Strategy, sizes: JobSizes, ranks: Topology, hardware: Hardware, step_downs: int = 0) -> Plan:
+    choose = _plan_for_episodes if sizes.episodes_at_once else _plan
+    found = choose(given, sizes, ranks, hardware, step_downs)
+    # A smaller cache only slows the sampler, but a host that runs out of memory kills the rank.
+    if (
+        found.estimate.offloaded_for_sampler
+        and found.estimate.host_memory > (hardware.host_memory or math.inf) * _USABLE
+    ):
+        return choose(given, replace(sizes, offloads_for_sampler=False), ranks, hardware, step_downs)
+    return found
+
+
+def _plan_for_episodes(
+    given: how.Strategy, sizes: JobSizes, ranks: Topology, hardware: Hardware, step_downs: int
+) -> Plan:
+    """Plans for sequences that fill the context, or else for the longest that fit. The context stays as it is."""
+    context = sizes.longest_sequence
+    lengths = range(min(context, _LENGTH_STEP), context + _LENGTH_STEP, _LENGTH_STEP)
+    # The precision changes the loss, so it must not give way to a length that no episode may ever reach.
+    precision = _plan(given, sizes.with_episodes_of(lengths[0]), ranks, hardware, 0).settings.precision
+    given = given.model_copy(update={"precision": precision})
+
+    def least_memory(length: int) -> int:
+        of_length = sizes.with_episodes_of(min(length, context))
+        return _leanest(_candidates(given, precision, of_length, ranks, hardware)).memory
+
+    fitting = bisect_right(lengths, (hardware.memory or math.inf) * _USABLE, key=least_memory)
+    length = min(context, lengths[max(0, fitting - 1)])
+    found = _plan(given, sizes.with_episodes_of(length), ranks, hardware, step_downs)
+    found = replace(found, reason=f"{found.reason} That is for episodes of up to {length:,} tokens.")
+    if length == context or not found.fits:
+        return found
+    growth = "without limit" if context == UNLIMITED else f"to {context:,} tokens"
+    warning = (
+        f"An episode may grow {growth}, but a rank has memory for only about {length:,}. To give the agent a full "
+        f"context instead of running out of memory, set data.maxLength to {length} or less."
+    )
+    return replace(found, warning=warning)
+
+
+def _plan(given: how.Strategy, sizes: JobSizes, ranks: Topology, hardware: Hardware, step_downs: int) -> Plan:
     memory = math.inf if hardware.memory is None else hardware.memory
     room = memory * _USABLE
     by_precision = [_candidates(given, precision, sizes, ranks, hardware) for precision in _precisions(given, hardware)]
@@ -71,6 +117,7 @@ def plan(given: how.Strategy, sizes: JobSizes, ranks: Topology, hardware: Hardwa
     keeps = may_keep and chosen.memory + extra <= room
     needed = replace(chosen.estimate, state=chosen.estimate.state + extra * keeps)
     reason = f"{describe(chosen.settings)}: {why}. A rank takes up to about {format_bytes(needed.total)}{limit}."
+    reason += _about_sampling(sizes, needed, fits=needed.total <= memory)
     host = hardware.host_memory or needed.host_memory
     if needed.host_memory > host:
         reason += (
@@ -84,7 +131,21 @@ def plan(given: how.Strategy, sizes: JobSizes, ranks: Topology, hardware: Hardwa
         fits=needed.total <= memory and needed.host_memory <= host,
         can_step_down=_step_down(chosen, candidates) is not None or bool(keeps and extra),
         keeps_whole_gradients=keeps,
+        offloads_for_sampler=sizes.offloads_for_sampler,
     )
+
+
+def _about_sampling(sizes: JobSizes, needed: MemoryEstimate, fits: bool) -> str:
+    if not fits and sizes.needs.samples and needed.sampling:
+        return (
+            f" Of that, {format_bytes(needed.sampling)} is for sampling, which rollouts.replicas above 0 moves to "
+            "pods of its own."
+        )
+    if needed.offloaded_for_sampler:
+        return f" While it samples, {format_bytes(needed.offloaded_for_sampler)} of that waits in host memory."
+    if not sizes.offloads_for_sampler:
+        return " The optimizer's state stays on the GPU while it samples, since the host has too little memory for it."
+    return ""
 
 
 def describe(settings: how.Strategy) -> str:

@@ -1,7 +1,7 @@
 """The sizes of a job that the memory estimate needs, taken from a meta model and the dataset's summary."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -14,6 +14,10 @@ from finetune_worker.models.loaders import context_length
 from finetune_worker.models.lora import is_plain_linear, is_projection
 from finetune_worker.models.model_spec import decoder_layers
 from finetune_worker.planner.activations import Activations, trace
+
+NF4_BYTES = 0.5625
+# This stands for the context of a model that has no limit. It is the largest data.maxLength.
+UNLIMITED = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,21 @@ class JobSizes:
     # For evaluation.metrics: the number of answers to generate, and the most tokens of one with its prompt.
     answers: int = 0
     longest_answer: int = 0
+    # True if rollout pods do all the generating.
+    has_replicas: bool = False
+    max_staleness: int = 0
+    # With an agent, this many episodes run at once, and nothing tells how near they come to `longest_sequence`.
+    episodes_at_once: int = 0
+    # False if the training state has to stay on a GPU during the sampler's turns.
+    offloads_for_sampler: bool = True
+
+    @property
+    def samples_on_ranks(self) -> bool:
+        return bool(self.needs.samples or self.answers) and not self.has_replicas
+
+    def with_episodes_of(self, length: int) -> "JobSizes":
+        """Returns the sizes of the same job if each of an agent's sequences had this length."""
+        return replace(self, longest_sequence=length, mean_row=length, supervised_share=1.0)
 
     @classmethod
     def of(cls, model: Any, spec: Spec, data: DataSummary, needs: Needs) -> "JobSizes":
@@ -77,7 +96,8 @@ class JobSizes:
         kept = sum(sum(weight.shape) for weight in projections & inside)
         kept += sum(sum(stack.shape[1:]) for stack in stacks) * (chosen if isinstance(chosen, int) else 1)
         head = model.get_output_embeddings()
-        longest = min(data.longest_sequence + needs.new_tokens, spec.data.max_length or context_length(config) or 2**62)
+        context = spec.data.max_length or context_length(config) or UNLIMITED
+        longest = context if spec.agent else min(data.longest_sequence + needs.new_tokens, context)
         longest = max(longest, data.longest_sequence)
         generated = data.counts.rows * (longest - data.longest_sequence)
         heads = [getattr(config, name, 0) for name in ("num_key_value_heads", "num_attention_heads")]
@@ -99,8 +119,11 @@ class JobSizes:
             supervised_share=(generated or data.supervised_tokens or data.tokens) / max(1, data.tokens + generated),
             needs=needs,
             kv_cache_per_token=round(2 * len(layers) * head.weight.shape[1] * cached_share),
-            activations=cache(lambda: trace(model, needs.has_dropout, longest)),
+            activations=cache(lambda: trace(model, needs.has_dropout)),
             chunks_logits=not isinstance(head, LoraLayer),
             answers=(data.counts.eval_rows or 0) if spec.evaluation.metrics else 0,
             longest_answer=data.longest_sequence + spec.evaluation.max_new_tokens,
+            has_replicas=spec.rollout_replicas > 0,
+            max_staleness=spec.max_staleness,
+            episodes_at_once=spec.rollouts.concurrency if spec.agent else 0,
         )

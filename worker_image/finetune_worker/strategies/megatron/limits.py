@@ -27,9 +27,8 @@ def head_size(config: Any) -> int:
 
 def check(setup: Setup, architecture: Architecture) -> None:
     config, degrees = setup.model_spec.config, setup.spec.strategy.parallelism
-    if feature := _unsupported_model_feature(config, setup.longest_sequence) or _unsupported_customisation(
-        setup.model_spec
-    ):
+    _check_sliding_window(config, setup.longest_sequence)
+    if feature := _unsupported_model_feature(config) or _unsupported_customisation(setup.model_spec):
         raise InvalidStrategy(f"strategy.type megatron cannot run {feature}. Choose another engine, such as fsdp.")
     _check_world_size(degrees, setup)
     _check_tensor_parallelism(degrees.tensor, config, architecture)
@@ -41,11 +40,17 @@ def check(setup: Setup, architecture: Architecture) -> None:
         )
 
 
-def _unsupported_model_feature(config: Any, longest_sequence: int) -> str | None:
+def _check_sliding_window(config: Any, longest_sequence: int) -> None:
     window = getattr(config, "sliding_window", None)
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
     if window and window < longest_sequence and "sliding_attention" in layer_types:
-        return f"a sliding_window of {window} on sequences of up to {longest_sequence} tokens"
+        raise InvalidStrategy(
+            f"strategy.type megatron cannot run a sliding_window of {window} on sequences of up to {longest_sequence} "
+            f"tokens. Choose another engine, such as fsdp, or set data.maxLength to {window} or less."
+        )
+
+
+def _unsupported_model_feature(config: Any) -> str | None:
     if (rope_type := config.rope_parameters["rope_type"]) not in _ROPE_TYPES:
         return f"the rope_type {rope_type}, only {', '.join(_ROPE_TYPES)}"
     if ACT2FN[config.hidden_act].state_dict():
