@@ -167,6 +167,7 @@ class BatchingSampler:
                 deliveries.append((completion, FloatingPointError("The model's logits are not finite numbers.")))
             elif piece := completion.add(*choice, longest=capacity + 1):
                 deliveries.append((completion, piece))
+        self._decoder.note_success()
         return deliveries
 
 

@@ -20,6 +20,7 @@ _MAX_SEQUENCES = 256
 _PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 # However much memory is free, the cache holds no more tokens than this, or than one full context.
 _CACHE_TOKENS = {"cpu": 2**15, "cuda": 2**20}
+_PASSES_BEFORE_GROWING = 1000
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Decoder(ABC):
     def __init__(self, model: SampledModel, size: CacheSize, bytes_per_token: int) -> None:
         self._model, self._size, self._bytes_per_token = model, size, bytes_per_token
         self._capacity: int | None = None
-        self._max_sequences, self._prefill_tokens = _MAX_SEQUENCES, _PREFILL_TOKENS[model.device.type]
+        self._halvings = self._good_passes = 0
         # The completions of the latest forward pass, which an error in it concerns.
         self.in_pass: list[Completion] = []
 
@@ -70,10 +71,26 @@ class Decoder(ABC):
         self._capacity = None
 
     def shrink(self) -> bool:
-        """Halves forward passes, after one has run out of memory. Returns False if they are the smallest."""
-        could = self._max_sequences > 1 or self._prefill_tokens > 1
-        self._max_sequences, self._prefill_tokens = max(1, self._max_sequences // 2), max(1, self._prefill_tokens // 2)
-        return could
+        """Halves forward passes, after one has run out of memory. If they cannot be smaller, it returns False."""
+        if self._max_sequences == self._prefill_tokens == 1:
+            self._halvings = 0
+            return False
+        self._halvings, self._good_passes = self._halvings + 1, 0
+        return True
+
+    def note_success(self) -> None:
+        """Lets passes grow again in time, since what took the memory may have been a trainer's step."""
+        self._good_passes += 1
+        if self._halvings and self._good_passes % _PASSES_BEFORE_GROWING == 0:
+            self._halvings -= 1
+
+    @property
+    def _max_sequences(self) -> int:
+        return max(1, _MAX_SEQUENCES >> self._halvings)
+
+    @property
+    def _prefill_tokens(self) -> int:
+        return max(1, _PREFILL_TOKENS[self._model.device.type] >> self._halvings)
 
 
 def agrees(logits: Tensor, plain: Tensor, dtype: torch.dtype) -> bool:
