@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from finetune_worker.checkpoint.export_configs import export_configs
+from finetune_worker.checkpoint.export_configs import adapter_settings, export_configs
 from finetune_worker.checkpoint.reader import CheckpointReader
 from finetune_worker.checkpoint.rounding import round_stochastically
 from finetune_worker.common import heartbeat, seeds
@@ -116,6 +116,20 @@ def export(
         before_commit()
         store.write(f"{folder}/{name}", contents[name])
     return checksums
+
+
+def export_weights(model_spec: ModelSpec, checkpoint: CheckpointReader, store: Store, folder: str, dtype: str) -> None:
+    """Writes no more than a server that runs the base model needs to load the trained adapter or weights."""
+    files = (_adapter_files if model_spec.lora else _model_files)(model_spec, DTYPES[dtype])
+    weights = _TrainedWeights(model_spec, checkpoint, merge=False)
+    for file_name, entries in files.items():
+        with store.writing(f"{folder}/{file_name}") as file:
+            for part in _file_parts(entries, weights):
+                file.write(part)
+    if len(files) > 1:
+        store.write(f"{folder}/{SAFETENSORS.index}", _index(files))
+    if model_spec.lora:
+        store.write(f"{folder}/{ADAPTER_CONFIG}", json.dumps(adapter_settings(model_spec)).encode())
 
 
 def _base_dtype(model_spec: ModelSpec) -> torch.dtype:

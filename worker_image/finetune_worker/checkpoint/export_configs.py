@@ -33,7 +33,7 @@ def export_configs(
             # transformers takes a folder with config.json for a whole model.
             small.remove(CONFIG)
             _name_tokenizer_class(small, files, tokenizer)
-            small.set_settings(ADAPTER_CONFIG, _adapter_settings(model_spec))
+            small.set_settings(ADAPTER_CONFIG, adapter_settings(model_spec))
         else:
             small.set_settings(CONFIG, _model_settings(small.settings(CONFIG), model_spec.unties, dtype))
     return small
@@ -66,7 +66,7 @@ def _name_tokenizer_class(small: SmallFiles, files: ModelFiles, tokenizer: Any) 
     small.set_settings(TOKENIZER_CONFIG, settings | {"tokenizer_class": trained})
 
 
-def _adapter_settings(model_spec: ModelSpec) -> dict[str, Any]:
+def adapter_settings(model_spec: ModelSpec) -> dict[str, Any]:
     adapter, files = copy.deepcopy(model_spec.exported_lora), model_spec.files
     assert adapter
     adapter.base_model_name_or_path, adapter.revision, adapter.inference_mode = files.source, files.commit, True

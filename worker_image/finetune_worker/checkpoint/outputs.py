@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+from finetune_worker.checkpoint import policy_versions
 from finetune_worker.checkpoint.export import export
 from finetune_worker.checkpoint.model_card import ModelCard
 from finetune_worker.checkpoint.reader import CheckpointReader
@@ -60,6 +61,7 @@ class Outputs:
         weights = self.export(checkpoint, MODEL_FOLDER, history=history)
         if result.merged:
             weights |= self._merge(checkpoint, history)
+        self.clear(policy_versions.FOLDER)
         self._commit(result.model_copy(update={"weights": weights}))
 
     def add_merged(self, result: Result) -> Result:

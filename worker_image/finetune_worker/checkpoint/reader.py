@@ -11,6 +11,8 @@ from finetune_worker.run.checkpoint_files import CheckpointFiles
 
 
 class CheckpointReader(CheckpointFiles):
+    dtype = torch.float32
+
     def fill(self, shards: Iterable[TensorShard]) -> None:
         by_name = defaultdict(list)
         for shard in shards:
@@ -21,7 +23,7 @@ class CheckpointReader(CheckpointFiles):
                     (shard, shared) for shard in wanted if (shared := shard.overlap(stored.offsets, stored.shape))
                 ]
                 if overlaps:
-                    values = torch.frombuffer(self.read_shard(stored), dtype=torch.float32).view(stored.shape)
+                    values = torch.frombuffer(self.read_shard(stored), dtype=self.dtype).view(stored.shape)
                     for shard, (mine, theirs) in overlaps:
                         shard.view[mine].copy_(values[theirs])
             heartbeat.beat()

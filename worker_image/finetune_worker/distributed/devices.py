@@ -32,7 +32,7 @@ def select_device(launch: Launch) -> DeviceInfo:
     """Makes a device the current one of this rank. A pod that asks for GPUs fails rather than use the CPU."""
     index, ranks_on_host = launch.rank if launch.node_config.single_host else launch.local_rank, launch.ranks_on_host
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, _usable_cores() // ranks_on_host))
+        torch.set_num_threads(max(1, usable_cores() // ranks_on_host))
     gpu_check = check_gpus()
     if not launch.node_config.single_host:
         _require_the_pods_gpus(launch, gpu_check)
@@ -105,7 +105,7 @@ class SideStream:
         return torch.cuda.stream(self._stream)
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0))
     # A container sees all the node's cores, and is throttled if it runs more threads than its quota.
     with suppress(OSError, ValueError):

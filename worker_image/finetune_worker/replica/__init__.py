@@ -1,1 +1,1 @@
-"""What runs in a rollout pod: the sampler's server, and what brings it the model and each version of the policy."""
+"""A rollout pod's process: it loads the trainer's versions of the policy into a sampler, built in or vLLM's."""

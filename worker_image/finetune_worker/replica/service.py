@@ -1,0 +1,105 @@
+"""Runs a rollout pod's process: its assignment, its signals, its status server and its termination message."""
+
+import asyncio
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from aiohttp import web
+from pydantic import ValidationError
+
+from finetune_api.messages import MAX_MESSAGE_LENGTH, PROTOCOL_VERSION, Assignment, Outcome
+from finetune_api.problems import describe
+from finetune_api.spec import Spec
+from finetune_worker.agent.agent import listen_on
+from finetune_worker.agent.settings import AgentSettings
+from finetune_worker.agent.status_server import StatusServer
+from finetune_worker.common.launch import Launch, NodeConfig, configure_logging
+from finetune_worker.common.processes import die_with_parent, name_process
+from finetune_worker.common.redaction import Redactor
+from finetune_worker.replica.replica import Replica
+
+_POLL_SECONDS = 0.1
+# An evicted pod's status is gone within a second, so the operator gets a moment to read the last report.
+_LINGER_SECONDS = 2
+
+
+class ReplicaSettings(AgentSettings):
+    # This folder is shared with vLLM's container. Without it, this process starts vLLM itself.
+    vllm_folder: Path | None = None
+
+
+def _start(assignment: Assignment, settings: ReplicaSettings, status_server: StatusServer) -> asyncio.Task[None] | None:
+    try:
+        spec = Spec.model_validate(assignment.spec)
+        problem = f"the operator speaks version {assignment.version}" if assignment.version > PROTOCOL_VERSION else None
+    except ValidationError as error:
+        problem = describe(error, Spec)
+    if problem:
+        message = f"The rollout pods' worker image is too old for this job. Use a newer one. ({problem})"
+        status_server.post(outcome=Outcome(kind="Invalid", reason="WorkerTooOld", message=message[:MAX_MESSAGE_LENGTH]))
+        return None
+    node_config = NodeConfig(settings.storage, settings.inputs, settings.cache, settings.single_host)
+    replica = Replica(Launch(assignment, spec, node_config, 0), status_server, settings.address, settings.vllm_folder)
+    return asyncio.create_task(replica.run())
+
+
+async def _follow_orders(settings: ReplicaSettings, status_server: StatusServer) -> int:
+    """Returns the process's exit code. A pod whose job is invalid stays, so that no other is made in its place."""
+    work, last_read = None, b""
+    while not status_server.report.terminating:
+        if (outcome := status_server.report.outcome) and outcome.kind == "Failed":
+            return 1
+        with suppress(FileNotFoundError):
+            if (text := settings.assignment_file.read_bytes()) and text != last_read:
+                assignment, last_read = Assignment.model_validate_json(text), text
+                if assignment.order == "exit":
+                    return 0
+                work = work or _start(assignment, settings, status_server)
+        await asyncio.sleep(_POLL_SECONDS)
+    return 128 + signal.SIGTERM
+
+
+async def _serve(settings: ReplicaSettings) -> NoReturn:
+    # On one host, the reports go to the user whose environment it is.
+    status_server = StatusServer(Redactor({} if settings.single_host else os.environ))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, lambda: status_server.post(terminating=True))
+    server = web.AppRunner(status_server.application(), access_log=None)
+    await server.setup()
+    if settings.socket_fd is None:
+        listener = listen_on(settings.address, settings.port)
+    else:
+        listener = socket.socket(fileno=settings.socket_fd)
+    await web.SockSite(server, listener, backlog=socket.SOMAXCONN).start()
+
+    code = await _follow_orders(settings, status_server)
+    with suppress(OSError):
+        settings.termination_file.write_text(status_server.published(brief=True), encoding="utf-8")
+    if code:
+        await status_server.until_read(_LINGER_SECONDS)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # A thread may be stuck in a kernel or a download. The pod holds nothing that has to be saved.
+    os._exit(code)
+
+
+def main() -> None:
+    settings = ReplicaSettings()
+    if settings.parent_pid:
+        die_with_parent()
+        if os.getppid() != settings.parent_pid:
+            sys.exit("The command that started this replica has already gone.")
+    name_process("replica")
+    configure_logging("replica", logging.WARNING if settings.single_host else logging.INFO)
+    # Each request under way takes a socket, and another to vLLM.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    asyncio.run(_serve(settings))
