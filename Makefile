@@ -8,8 +8,9 @@ IN_PARALLEL := --numprocesses=$(JOBS) --dist=loadgroup --no-loadscope-reorder
 CRD := crds/finetunejob.yaml
 CHART_CRD := charts/finetune-operator/files/finetunejob.yaml
 
-.PHONY: install run test test-all test-fast test-simulated-cuda test-gpu lint format generate soak
+.PHONY: install run test test-all test-fast test-simulated-cuda test-gpu test-vllm lint format generate soak
 .PHONY: bench bench-memory bench-recovery bench-goodput bench-stall bench-scale bench-prepare bench-check bench-transfer
+.PHONY: bench-agent-example
 
 install: $(VENV)/installed
 
@@ -25,13 +26,13 @@ run: install
 	$(BIN)/python examples/ask.py runs/quickstart/model "Who are you?"
 
 test: install
-	$(PYTEST) $(IN_PARALLEL) -m 'not matrix' $(ARGS)
+	$(PYTEST) $(IN_PARALLEL) -m 'not matrix and not vllm' $(ARGS)
 
 test-all: install
-	$(PYTEST) $(IN_PARALLEL) $(ARGS)
+	$(PYTEST) $(IN_PARALLEL) -m 'not vllm' $(ARGS)
 
 test-fast: install
-	$(PYTEST) $(IN_PARALLEL) -m 'not slow and not matrix' $(ARGS)
+	$(PYTEST) $(IN_PARALLEL) -m 'not slow and not matrix and not vllm' $(ARGS)
 
 test-simulated-cuda: install
 	$(PYTEST) $(IN_PARALLEL) -m simulated_cuda $(ARGS)
@@ -40,8 +41,15 @@ test-gpu: install
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch can use no GPU here, so no GPU test has run.")'
 	$(PYTEST) -m gpu --cuda $(ARGS)
 
+# VLLM is the `vllm` program of any installation. Without it, the one on the PATH is tested.
+test-vllm: install
+	FINETUNE_VLLM_COMMAND='$(or $(VLLM),$(FINETUNE_VLLM_COMMAND),vllm)' $(PYTEST) -m vllm $(ARGS)
+
 bench-memory bench-recovery bench-goodput bench-stall bench-scale bench-prepare bench-check bench-transfer: bench-%: install
 	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+bench-agent-example: install
+	$(BIN)/python -m benchmarks.agent_example $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)

@@ -5,8 +5,6 @@ read. So vLLM's container waits for a launcher that the worker's container write
 """
 
 VLLM_CONTAINER = "vllm"
-# The flags, variables and routes that the worker uses are those of this version.
-VLLM_IMAGE = "vllm/vllm-openai:v0.32.0"
 # Both containers mount one emptyDir here. It holds the launcher, vLLM's Unix socket, and the policy's versions.
 VLLM_VOLUME, VLLM_FOLDER = "vllm", "/vllm-exchange"
 LAUNCHER_FILE = "launch.py"

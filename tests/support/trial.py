@@ -7,7 +7,7 @@ import os
 import shutil
 import signal
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from finetune_operator.manifests.merge import merge
 from finetune_worker.agent.agent import listen_on
 from finetune_worker.agent.ranks import NodeRanks
 from finetune_worker.common.launch import Launch, NodeConfig
+from tests.support.replicas import Replicas
 from tests.support.simulated_cuda import GPUS, TALLY, forking, gpu_operations
 
 NAME = "trial"
@@ -57,6 +58,7 @@ class Trial:
     """One job and its run folder. Keyword arguments are laid over the spec.
 
     With `simulated_cuda`, the ranks' host has as many simulated GPUs as `gpus` says. Both may change between attempts.
+    A job with rollouts.replicas gets real replica processes for each attempt. They are in `replicas` meanwhile.
     """
 
     def __init__(self, storage, model, rows, /, simulated_cuda=False, **spec):
@@ -74,6 +76,7 @@ class Trial:
         self.environment = {"SABOTAGE": str(self.storage / "sabotage.json")}
         # Whether the ranks' output goes to the run folder's logs/, as it does under a node agent.
         self.keeps_logs = False
+        self.replicas = None
         self._uid, self._attempt = uuid.uuid4().hex, 0
 
     def sabotage(self, *faults):
@@ -95,7 +98,23 @@ class Trial:
         with self.starting(nodes * spec.workers.processes) as environment:
             self.storage.mkdir(exist_ok=True)
             (self.storage / "environment.json").write_text(json.dumps(environment))
-            return asyncio.run(self._run(spec, given | (assignment or {}), when, interrupt, on_report))
+            given |= assignment or {}
+            with self.keeping_replicas() if spec.rollout_replicas and not self.replicas else nullcontext():
+                if spec.rollout_replicas:
+                    self.replicas.serve(Assignment(**given), spec, environment)
+                    for _ in range(spec.rollout_replicas - len(self.replicas.running)):
+                        self.replicas.add()
+                return asyncio.run(self._run(spec, given, when, interrupt, on_report))
+
+    @contextmanager
+    def keeping_replicas(self):
+        """Meanwhile, replicas outlive attempts, as rollout pods do."""
+        self.replicas = Replicas(self.storage)
+        try:
+            yield self.replicas
+        finally:
+            self.replicas.close()
+            self.replicas = None
 
     @contextmanager
     def starting(self, ranks):
@@ -147,7 +166,8 @@ class Trial:
     async def _run(self, spec, given, when, interrupt, on_report):
         listener = listen_on("127.0.0.1")
         leader = f"127.0.0.1:{listener.getsockname()[1]}"
-        node_config = NodeConfig(self.storage, self.storage, self.storage / "cache", single_host=True)
+        assignment_file = self.replicas.assignment_file if spec.rollout_replicas else None
+        node_config = NodeConfig(self.storage, self.storage, self.storage / "cache", True, assignment_file)
         launches = [
             Launch(Assignment(**given, node_rank=node, leader=leader), spec, node_config, local_rank)
             for node in range(given["nodes"])
@@ -169,4 +189,11 @@ class Trial:
         self.ranks = ranks
         # Rank 0 blocks when its pipe is full, so it cannot run more than a few steps past an interruption.
         fcntl.fcntl(ranks._ranks[0].messages, fcntl.F_SETPIPE_SZ, 4096)
-        return Ended(await ranks.run(), reports[-1])
+        running = asyncio.create_task(ranks.run())
+        while self.replicas and not (await asyncio.wait([running], timeout=0.1))[0]:
+            if self.replicas.failure:
+                # The ranks would wait for a replacement.
+                ranks.abort()
+                await running
+                pytest.fail(self.replicas.failure)
+        return Ended(await running, reports[-1])

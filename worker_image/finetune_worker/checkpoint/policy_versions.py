@@ -18,7 +18,14 @@ from finetune_worker.distributed.precision import DTYPES
 from finetune_worker.distributed.tensor_shards import Shape, TensorShard, state_name
 from finetune_worker.run.checksums import checksum
 from finetune_worker.run.identity import PinnedCommits
-from finetune_worker.run.manifest import MANIFEST_FILE, PRECISION, CorruptCheckpoint, Manifest, StoredShard, StoredTensor
+from finetune_worker.run.manifest import (
+    MANIFEST_FILE,
+    PRECISION,
+    CorruptCheckpoint,
+    Manifest,
+    StoredShard,
+    StoredTensor,
+)
 from finetune_worker.storage.store import Store
 
 FOLDER = "policy-versions"

@@ -52,14 +52,16 @@ def likely_model(launch: Launch, store: Store) -> BaseModel:
     recorded = recorded or (identity.read(inputs.continued_folder()) if inputs.continued else None)
     files = locate(model, inputs, replace(recorded.pins_for(spec), fingerprint=None) if recorded else None)
     files = replace(files, pinned_fingerprint=(fingerprint := files.fingerprint()))
-    precision = _likely_precision(launch, recorded.cpu_precision if recorded else None)
+    precision = _likely_precision(launch, TrainerNote.newest(store), recorded.cpu_precision if recorded else None)
     return BaseModel(spec, files, fingerprint, precision, _context_length(spec, files))
 
 
-def _likely_precision(launch: Launch, cpu_precision: str | None) -> str:
+def _likely_precision(launch: Launch, note: TrainerNote | None, cpu_precision: str | None) -> str:
     spec = launch.spec
     if spec.strategy.precision != "auto":
         return spec.strategy.precision
+    if note:
+        return note.precision
     has_gpus = torch.cuda.is_available() or (spec.rollouts.engine == "vllm" and not launch.node_config.single_host)
     return "bf16" if has_gpus else cpu_precision or "fp32"
 

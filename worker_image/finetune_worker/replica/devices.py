@@ -44,7 +44,7 @@ def visible_to_vllm(launch: Launch) -> dict[str, str]:
     if (needed := ranks + (launch.assignment.node_rank + 1) * degree) > gpus:
         raise InvalidRollouts(
             f"The trainer's ranks and vLLM's replicas each need GPUs of their own, at least {needed} in all, and this "
-            f"machine has {gpus}. Lower rollouts.replicas, or take turns with rollouts: {{engine: builtin, replicas: 0}}."
+            f"machine has {gpus}. Lower rollouts.replicas, or leave rollouts out to take turns on the same GPUs."
         )
     given = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = given.split(",") if given else list(map(str, range(gpus)))

@@ -62,7 +62,10 @@ class PolicyHost:
         if not (running := self._running) or not self.trainer:
             return {}
         names = (each.served_as(running.is_adapter) for each in running.versions if each.writer == self.trainer.writer)
-        return {name: ServedModel(name, running.chat, running.sampler, name if running.is_adapter else None) for name in names}
+        return {
+            name: ServedModel(name, running.chat, running.sampler, name if running.is_adapter else None)
+            for name in names
+        }
 
     async def look_for_trainer(self) -> None:
         note = await asyncio.to_thread(TrainerNote.newest, self._store)
@@ -77,17 +80,18 @@ class PolicyHost:
     async def load(self, version: PolicyVersion) -> None:
         async with self._changing:
             running = await self._match_trainer(version)
-            own = {each for each in running.versions if each.writer == version.writer}
-            if version in own or (not running.is_adapter and any(each > version for each in own)):
+            if version in running.versions or (not running.is_adapter and any(v > version for v in running.versions)):
                 return
-            for earlier in running.versions - own:
+            # A trainer that has lost sight of this pod for a while no longer knows which versions it has.
+            oldest = PolicyVersion(version.writer, version.step - running.base.spec.max_staleness - 1)
+            for earlier in [each for each in running.versions if running.is_adapter and each < oldest]:
                 await self._unload(running, earlier)
             await self._read_into(running, version)
-            running.versions = (own if running.is_adapter else set()) | {version}
+            running.versions = (running.versions if running.is_adapter else set()) | {version}
 
     async def unload(self, name: str) -> None:
         async with self._changing:
-            if running := self._running:
+            if (running := self._running) and running.is_adapter:
                 for version in [each for each in running.versions if each.served_as(is_adapter=True) == name]:
                     await self._unload(running, version)
 
@@ -130,8 +134,7 @@ class PolicyHost:
 
     async def _unload(self, running: _Running, version: PolicyVersion) -> None:
         running.versions.remove(version)
-        if running.is_adapter:
-            await running.engine.unload_adapter(version.served_as(is_adapter=True))
+        await running.engine.unload_adapter(version.served_as(is_adapter=True))
 
     async def _read_into(self, running: _Running, version: PolicyVersion) -> None:
         # The node's cache may be a claim that outlives the pod, so a bucket's files go to a folder of their own.

@@ -7,7 +7,7 @@ earlier attempt that is still running.
 import asyncio
 import hmac
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -19,7 +19,6 @@ from finetune_worker.checkpoint.policy_versions import PolicyVersion
 from finetune_worker.common.errors import JobError
 from finetune_worker.replica.outcomes import outcome_of
 from finetune_worker.replica.policy_host import OutdatedVersion, PolicyHost
-from finetune_worker.inference.interruption import SamplerFailed
 from finetune_worker.run.manifest import CorruptCheckpoint
 from finetune_worker.serving import api
 

@@ -81,8 +81,8 @@ def explain_exit(code: int | None, output: list[str], is_starting: bool) -> JobE
         return SamplerBroken("vLLM's container has ended.")
     if code == vllm_launcher.CANNOT_START:
         return InvalidRollouts(
-            f"vLLM cannot be started ({' '.join(output[-1:])}). Set rollouts.image to an image that has it. On a single "
-            f"machine, install it or name its program in {vllm_launcher.COMMAND_VARIABLE}."
+            f"vLLM cannot be started ({' '.join(output[-1:])}). Set rollouts.image to an image that has it. On a "
+            f"single machine, install it or name its program in {vllm_launcher.COMMAND_VARIABLE}."
         )
     errors = [match[0] for match in map(_ERROR.search, output) if match]
     # pydantic puts the cause on the line after its error. Another pod may not yet have left a GPU that is not free.

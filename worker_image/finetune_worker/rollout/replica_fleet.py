@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from concurrent.futures import Future
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -49,7 +49,9 @@ class ReplicaFleet:
         silence_seconds: float = SILENCE_SECONDS,
     ) -> None:
         self._writer, self._is_adapter, self._servers = note.writer, is_adapter, servers
-        self._link_to = partial(ReplicaLink, api_key=note.api_key, is_adapter=is_adapter, silence_seconds=silence_seconds)
+        self._link_to = partial(
+            ReplicaLink, api_key=note.api_key, is_adapter=is_adapter, silence_seconds=silence_seconds
+        )
         self._report_waiting, self._balancer = report_waiting, Balancer()
         # These two are replaced and never changed, so that other threads can read them.
         self._links: dict[str, ReplicaLink] = {}

@@ -1,4 +1,4 @@
-"""Writes the engine's weights to the run folder as versions of the policy. Each rank writes only shards that it holds."""
+"""Writes the engine's weights to the run folder as versions of the policy. Each rank writes shards that it holds."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
