@@ -56,8 +56,8 @@ async def until(condition, what):
 
 
 async def finish_one(job, reward):
-    async for task in job.handle().episodes():
-        return await task.finish(reward)
+    episodes = job.handle().episodes()
+    return await (await anext(episodes)).finish(reward)
 
 
 def test_the_plain_loop_runs_episodes_and_ends_with_the_job(job):
@@ -85,9 +85,10 @@ def test_an_agent_may_block_the_event_loop_with_a_synchronous_client(job):
         async for task in job.handle().episodes():
             client = openai.OpenAI(base_url=task.base_url, api_key=task.api_key)
             answer = client.chat.completions.create(model=task.model, messages=[{"role": "user", "content": "hi"}])
-            return await task.finish(len(answer.choices[0].message.content))
+            assert await task.finish(len(answer.choices[0].message.content))
+            break
 
-    assert asyncio.run(script())
+    asyncio.run(script())
     assert reward.result(30) == len("0: hi")
 
 
@@ -262,8 +263,8 @@ def test_finding_a_port_is_not_enough_for_another_user(job):
         return refusal.value.code
 
     async def script():
-        async for task in job.handle().episodes():
-            return status_of(f"{task.base_url}/models")
+        episodes = job.handle().episodes()
+        return status_of(f"{(await anext(episodes)).base_url}/models")
 
     assert status_of(f"http://127.0.0.1:{job.port}{ROUTE}") == asyncio.run(script()) == 401
     assert stat.S_IMODE((job.storage / "job" / KEYS_FOLDER).stat().st_mode) == 0o700

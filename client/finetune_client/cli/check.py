@@ -2,10 +2,8 @@
 
 import itertools
 import json
-import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +14,7 @@ from rich.text import Text
 
 from finetune_api.terminal import printable
 from finetune_client.cli.arguments import FAILED, JobFile, OutputOption, Overrides, job_from, refuse, require_worker
+from finetune_client.cli.worker_log import log_on_stderr
 from finetune_client.preflight import first_problem
 from finetune_worker.common.errors import JobError
 from finetune_worker.compat.light_imports import importing_lightly
@@ -64,7 +63,7 @@ def check(
         from finetune_worker.commands.check import preview
 
     try:
-        with _log_on_stderr():
+        with log_on_stderr():
             found = preview(job, file.absolute().parent, storage.absolute(), show, memory)
     except JobError as error:
         refuse(f"{type(error).__name__}: {error}", FAILED)
@@ -72,26 +71,6 @@ def check(
         typer.echo(json.dumps(_as_json(found)))
     else:
         _show(found)
-
-
-class _StderrHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        is_warning = record.levelno >= logging.WARNING
-        line = printable(f"{'Warning: ' if is_warning else ''}{record.getMessage()}")
-        typer.secho(line, err=True, fg="yellow" if is_warning else None)
-
-
-@contextmanager
-def _log_on_stderr() -> Iterator[None]:
-    logger, handler = logging.getLogger("finetune_worker"), _StderrHandler()
-    level = logger.level
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
 
 
 def _as_json(found: "Preview") -> dict[str, Any]:

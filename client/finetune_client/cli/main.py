@@ -8,7 +8,20 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from finetune_client.cli import check, compare, completion, doctor, export, init, jobs, plot, prune, results, run
+from finetune_client.cli import (
+    check,
+    compare,
+    completion,
+    doctor,
+    episodes,
+    export,
+    init,
+    jobs,
+    plot,
+    prune,
+    results,
+    run,
+)
 from finetune_client.cli.arguments import Context, Namespace, refuse
 from finetune_client.cli.safe_output import EscapingTyper
 from finetune_client.errors import FinetuneError
@@ -18,7 +31,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Prepare a job": (init.init, check.check),
     "Train": (run.run, jobs.submit, run.continue_),
     "Watch and change jobs": (jobs.list_, jobs.status, results.logs, jobs.suspend, jobs.resume, jobs.delete),
-    "Judge the result": (results.answers, plot.plot, compare.compare),
+    "Judge the result": (results.answers, episodes.episodes, plot.plot, compare.compare),
     "Take the model": (results.download, export.export),
     "Free storage": (prune.prune,),
     "Look after this machine": (doctor.doctor, completion.completion),

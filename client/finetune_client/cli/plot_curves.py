@@ -17,6 +17,7 @@ Series = tuple[Values, Values]
 
 _COLUMNS = ("step", "gradNorm", "tokens", "seconds", "attempt", "writer")
 _LOSSES, _REWARDS = ("loss", "evalLoss"), ("reward", "evalReward")
+_OF_ROLLOUTS = {"failedEpisodes": "Failed episodes", "staleness": "Staleness", "logProbGap": "Log-prob gap"}
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,13 @@ class Curves:
     metrics: dict[str, Series] = field(default_factory=dict)
     # The evaluation's loss or reward before the first step.
     before: float = np.nan
+    # grpo's figures of its rollouts by their labels, without those that are 0 throughout.
+    rollouts: dict[str, Values] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, lines: bytes, baseline: Baseline | None = None) -> Self:
         """Parses the lines of metrics.jsonl. It raises ValueError for lines that are not a run's metrics."""
-        schema = pyarrow.schema([(name, pyarrow.float64()) for name in (*_COLUMNS, *_LOSSES, *_REWARDS)])
+        schema = pyarrow.schema([(name, pyarrow.float64()) for name in (*_COLUMNS, *_LOSSES, *_REWARDS, *_OF_ROLLOUTS)])
         options = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
         table = pyarrow.json.read_json(pyarrow.BufferReader(lines), parse_options=options)
         for name in ("step", "loss"):
@@ -56,7 +59,9 @@ class Curves:
         # grpo's evaluation loss is its reward, negated.
         before = baseline.loss * (-1 if measure == "reward" else 1) if baseline else np.nan
         metrics = _metrics(lines, steps[0] - 1, baseline.metrics if baseline else {})
-        return cls(steps, loss, eval_loss, norm, speed, steps[:-1][changed], measure, metrics, before)
+        figures = {label: table[name].to_numpy() for name, label in _OF_ROLLOUTS.items()}
+        rollouts = {label: values for label, values in figures.items() if (values > 0).any()}
+        return cls(steps, loss, eval_loss, norm, speed, steps[:-1][changed], measure, metrics, before, rollouts)
 
     @property
     def evaluations(self) -> Series:

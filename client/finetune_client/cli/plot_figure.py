@@ -20,15 +20,18 @@ _LINE, _EVALUATION, _INTERRUPTION, _SKIPPED = "#0072b2", "#009e73", "#d55e00", "
 
 def draw(curves: Curves, title: str) -> Figure:
     # Each metric has a panel of its own, since the user's may have any scale.
-    heights = (2, *(1 for _ in curves.metrics), 1, 1)
+    heights = (2, *(1 for _ in (*curves.metrics, *curves.rollouts)), 1, 1)
     figure = Figure(figsize=(9, 1.3 + 1.3 * sum(heights)), dpi=150, layout="constrained")
-    panels = loss, *scores, norm, speed = figure.subplots(len(heights), sharex=True, height_ratios=heights)
+    panels = loss, *others, norm, speed = figure.subplots(len(heights), sharex=True, height_ratios=heights)
     figure.suptitle(f"{title}: {curves.summary}", parse_math=False)
     draw_curve(loss, curves.steps, curves.loss, curves.measure.capitalize(), label=f"training {curves.measure}")
     draw_curve(norm, curves.steps, curves.grad_norm, "Gradient norm")
     draw_curve(speed, curves.steps, curves.tokens_per_second, "Tokens per second")
-    for panel, (name, points) in zip(scores, curves.metrics.items(), strict=True):
+    for panel, (name, points) in zip(others, curves.metrics.items(), strict=False):
         draw_curve(panel, *points, name, color=_EVALUATION)
+    for panel, (name, values) in zip(others[len(curves.metrics) :], curves.rollouts.items(), strict=True):
+        draw_curve(panel, curves.steps, values, name)
+        panel.set_ylim(bottom=0)
     if len((points := curves.evaluations)[0]):
         marker = "o" if len(points[0]) <= _MAX_MARKERS else ""
         loss.plot(

@@ -58,7 +58,7 @@ def _arguments(function: Callable[..., Any], task: Task) -> dict[str, Any]:
     parameters = inspect.signature(function).parameters.values()
     named = {each.name: each for each in parameters if each.kind in _BY_KEYWORD}
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
-    arguments = {name: getattr(task, name) for name in _FROM_TASK if name in named}
+    arguments = {name: getattr(task, name) for name in _FROM_TASK if takes_all or name in named}
     arguments |= {name: value for name, value in task.row.items() if takes_all or name in named}
     if missing := [name for name, each in named.items() if name not in arguments and each.default is each.empty]:
         raise InvalidArgument(
