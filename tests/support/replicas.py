@@ -8,6 +8,7 @@ import threading
 import urllib.request
 import uuid
 from contextlib import suppress
+from pathlib import Path
 
 from finetune_api.messages import Assignment, Report, RolloutServer
 from finetune_worker.agent.agent import listen_on
@@ -29,7 +30,7 @@ def write_assignment(file, assignment):
 def _run_replica(environment, listener, log):
     own = {"FINETUNE_SOCKET_FD": str(listener.detach()), "FINETUNE_PARENT_PID": str(os.getppid())}
     os.environ.update(environment | own)
-    with open(log, "ab") as file:
+    with log.open("ab") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
     from finetune_worker.replica.service import main
@@ -146,7 +147,7 @@ class Replicas:
             for replica in self.running:
                 if not replica.server and not replica.is_disturbed:
                     replica.look(timeout=1)
-                if not replica.is_disturbed and not os.path.exists(f"/proc/{replica.pid}"):
+                if not replica.is_disturbed and not Path(f"/proc/{replica.pid}").exists():
                     self.failure = f"{replica.name} has exited: {replica.report()}\n{self.log}"
             with self._lock:
                 self._list()
