@@ -41,14 +41,17 @@ def estimated(sizes, device="cuda", **settings):
     return estimate(sizes, how.Strategy.model_validate(fixed | settings), Topology(1, 8), device)
 
 
-def test_with_replicas_a_rank_needs_no_more_than_for_sft():
-    assert estimated(grpo(LLAMA, has_replicas=True, max_staleness=2, answers=99, longest_answer=9)) == estimated(LLAMA)
+def test_with_replicas_a_gpu_holds_no_more_than_for_sft_and_the_host_what_is_published():
+    found = estimated(grpo(LLAMA, has_replicas=True, max_staleness=2, answers=99, longest_answer=9))
+    assert found == replace(estimated(LLAMA), offloaded=2 * WEIGHTS // 8)
 
 
 @pytest.mark.parametrize(("device", "on_device", "on_host"), [("cuda", 0, WEIGHTS), ("cpu", WEIGHTS, 0)])
 def test_with_replicas_the_reference_takes_two_fp32_copies_of_a_ranks_shards_on_the_host(device, on_device, on_host):
-    with_it, without = estimated(grpo(LLAMA, WITH_REFERENCE, has_replicas=True), device), estimated(LLAMA, device)
-    assert (with_it.training - without.training, with_it.offloaded) == (on_device, on_host)
+    with_it, without = (
+        estimated(grpo(LLAMA, needs, has_replicas=True), device) for needs in (WITH_REFERENCE, SAMPLING)
+    )
+    assert (with_it.training - without.training, with_it.offloaded - without.offloaded) == (on_device, on_host)
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,14 @@ from finetune_worker.common import heartbeat
 
 
 class HostBuffer:
-    """Has an fp32 tensor of the shape of each given one. Keep it, since fresh memory is far slower to fill."""
+    """Has a tensor of the shape of each given one. Keep it, since fresh memory is far slower to fill."""
 
-    def __init__(self, like: Sequence[Tensor]) -> None:
+    def __init__(self, like: Sequence[Tensor], dtype: torch.dtype = torch.float32) -> None:
         self._on_cuda = any(tensor.is_cuda for tensor in like)
         sizes = [tensor.numel() for tensor in like]
-        memory = torch.empty(sum(sizes), dtype=torch.float32)
-        memory.numpy().fill(0)
+        memory = torch.empty(sum(sizes), dtype=dtype)
+        # numpy has no bf16.
+        memory.view(torch.uint8).numpy().fill(0)
         if self._on_cuda and memory.numel():
             # `pin_memory` would round the size up to a power of two.
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))

@@ -65,8 +65,8 @@ class RankFile:
 class StagingBuffer:
     """A host copy of a rank's shards, which is kept between saves."""
 
-    def __init__(self, shards: Sequence[TensorShard]) -> None:
-        self._buffer = HostBuffer([shard.view for shard in shards])
+    def __init__(self, shards: Sequence[TensorShard], dtype: torch.dtype = torch.float32) -> None:
+        self._buffer = HostBuffer([shard.view for shard in shards], dtype)
         parts = zip(shards, self._buffer.tensors, strict=True)
         self._copies = [TensorShard(shard.name, shard.offsets, part) for shard, part in parts]
 
@@ -80,7 +80,7 @@ def write_rank_file(shards: Sequence[TensorShard], store: Store, folder: str, fi
         return RankFile({}, [])
     head = tensor_file.header(
         {
-            f"{shard.name}@{','.join(map(str, shard.offsets))}": (tuple(shard.view.shape), torch.float32)
+            f"{shard.name}@{','.join(map(str, shard.offsets))}": (tuple(shard.view.shape), shard.view.dtype)
             for shard in shards
         }
     )

@@ -34,7 +34,7 @@ class MemoryEstimate:
     # The copy of the state in host memory, from which a checkpoint is written while training goes on.
     save_buffer: int
     device: str
-    # The bytes that a rank on a GPU keeps in host memory: what `offload` moves there, and a reference model's shards.
+    # The bytes that a rank on a GPU keeps in host memory: what `offload` moves there, and copies for rollout pods.
     offloaded: int = 0
     # The part of `state` that goes from a GPU to host memory for each of the sampler's turns.
     offloaded_for_sampler: int = 0
@@ -75,8 +75,8 @@ def estimate(sizes: JobSizes, settings: how.Strategy, ranks: Topology, device: s
         # The embedding's gradient is made and reduced last, in the memory that the activations have left.
         last = sizes.outside_layers.trainable * (DTYPES[settings.precision].itemsize + _FP32)
         state, micro_batch = state - last, max(micro_batch, last)
-    swapped = _swapped_weights(sizes, settings, ranks)
-    state, offloaded = (state, offloaded + swapped) if device == "cuda" else (state + swapped, offloaded)
+    on_host = _host_copies_for_replicas(sizes, settings, ranks)
+    state, offloaded = (state, offloaded + on_host) if device == "cuda" else (state + on_host, offloaded)
     for_sampling = sampling.held_throughout(sizes, settings, ranks.count)
     moved, freed = _cleared_for_sampler(sizes, settings, ranks) if device == "cuda" else (0, 0)
     micro_batch = max(micro_batch, sampling.held_in_a_turn(sizes, settings, ranks.count) - moved - freed)
@@ -166,10 +166,16 @@ def _cleared_for_sampler(sizes: JobSizes, settings: how.Strategy, ranks: Topolog
     return trainable * per_weight / sharding.optimizer, gradients
 
 
-def _swapped_weights(sizes: JobSizes, settings: how.Strategy, ranks: Topology) -> float:
-    """Returns the host's bytes for a reference model that scores through the engine: its shards and the policy's."""
-    swaps = sizes.has_replicas and sizes.needs.keeps_initial_model
-    return swaps * 2 * sizes.parameters.trainable * _FP32 / _sharding(settings, ranks).optimizer
+def _host_copies_for_replicas(sizes: JobSizes, settings: how.Strategy, ranks: Topology) -> float:
+    """Returns the bytes of host memory that a rank needs because rollout pods do the sampling."""
+    if not sizes.has_replicas:
+        return 0
+    parameters = sizes.parameters
+    is_adapter = parameters.trainable < parameters.frozen + parameters.quantized
+    published = (_FP32 if is_adapter else DTYPES[settings.precision].itemsize) / ranks.count
+    # The reference model scores through the engine, which swaps a rank's shards of it for those of the policy.
+    swapped = sizes.needs.keeps_initial_model * 2 * _FP32 / _sharding(settings, ranks).optimizer
+    return parameters.trainable * (published + swapped)
 
 
 def _micro_batch(sizes: JobSizes, settings: how.Strategy, ranks: Topology, device: str) -> float:

@@ -13,7 +13,7 @@ from finetune_worker.compat.torch_private import foreach_copy_
 from finetune_worker.distributed.tensor_shards import TensorShard, state_name
 from finetune_worker.models import fused_layers
 from finetune_worker.models.log_prob_model import LogProbModel
-from finetune_worker.models.names import tensor_name
+from finetune_worker.models.whole_model import dtype_to_run, whole_model
 from finetune_worker.strategies.base import Setup, Strategy
 from finetune_worker.strategies.probe import enable_fast_paths
 
@@ -83,28 +83,13 @@ class PolicyCopy:
 def shared_weights(strategy: Strategy) -> dict[str, Tensor]:
     """Returns the engine's own tensors that a `PolicyCopy` generates with."""
     whole = strategy.whole_weights()
-    return {name: weight for name, weight in whole.items() if weight.dtype == _dtype_to_run(weight, strategy.setup)}
+    return {
+        name: weight for name, weight in whole.items() if weight.dtype == dtype_to_run(weight, strategy.setup.dtype)
+    }
 
 
 def _whole_model(setup: Setup, shared: Mapping[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
-    """Builds an unsharded model from the `shared` tensors. All other tensors get their initial values."""
-    model, weights = setup.model_spec.meta_model(setup.dtype, checkpoint_activations=False), {}
-    for parameter_name, parameter in model.named_parameters():
-        if (name := tensor_name(parameter_name)) in shared:
-            weights[name] = shared[name].detach()
-        else:
-            weights[name] = torch.empty(
-                parameter.shape, dtype=_dtype_to_run(parameter, setup), device=setup.group.device
-            )
-            setup.model_spec.fill(TensorShard.whole(name, weights[name]))
-            heartbeat.beat()
-        torch.utils.swap_tensors(parameter, torch.nn.Parameter(weights[name], requires_grad=False))
-    return model.to(setup.group.device).eval(), weights
-
-
-def _dtype_to_run(weight: Tensor, setup: Setup) -> torch.dtype:
-    """Quantized weights stay the integers that they are."""
-    return setup.dtype if weight.is_floating_point() else weight.dtype
+    return whole_model(setup.model_spec, setup.dtype, setup.group.device, shared)
 
 
 def _in_messages(parts: dict[int, Tensor]) -> Iterator[dict[int, Tensor]]:
