@@ -4,14 +4,16 @@ import logging
 import os
 import shutil
 import site
+import socket
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import venv
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from filelock import FileLock
@@ -46,6 +48,20 @@ class UserCode:
         if not self.environment:
             return dict(os.environ)
         return {**os.environ, "PATH": os.pathsep.join([str(self.environment / "bin"), *os.get_exec_path()])}
+
+    def start(
+        self, module: str, kind: str, connection: Connection | socket.socket, variables: Mapping[str, str] | None = None
+    ) -> subprocess.Popen[bytes]:
+        """Runs a module of the worker's that loads the user's functions. What they print goes to the rank's log."""
+        return subprocess.Popen(
+            [self.python, "-P", "-u", "-m", module, kind, str(connection.fileno()), str(self.folder or "")],
+            stdin=subprocess.DEVNULL,
+            stdout=sys.stderr,
+            pass_fds=[connection.fileno()],
+            start_new_session=True,
+            # The order of a set of strings would differ between attempts.
+            env={"PYTHONHASHSEED": "0", **self.variables, **(variables or {})},
+        )
 
     @classmethod
     def set_up(cls, launch: Launch, store: Store, fingerprint: str | None, has_trained: bool) -> "UserCode":
