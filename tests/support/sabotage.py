@@ -2,7 +2,8 @@
 
 Workers import this as `sitecustomize`, or preload it.
 The file that SABOTAGE names holds a list of faults. Each has `do`, and `on`: a pattern for the activity that the
-rank begins, or for "writing NAME" with all of that file written and nothing yet published. `rank` is optional.
+rank begins, or for "writing NAME" with all of that file written and nothing yet published. `rank` is optional,
+and so is `time`, which picks one of the times that the moment comes, counted from 1.
 """
 
 import json
@@ -12,6 +13,7 @@ import resource
 import signal
 import threading
 import time
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,20 +21,24 @@ from finetune_worker.common import heartbeat
 from finetune_worker.storage.folder_store import FolderStore
 
 _begin, _writing = heartbeat.begin, FolderStore.writing
-_striking = set()
+_striking, _times = set(), Counter()
 
 
 def _strike(moment):
     plan = Path(os.environ.get("SABOTAGE", ""))
+    _times[moment] += 1
     for fault in json.loads(plan.read_text()) if plan.is_file() else ():
         is_mine = "rank" not in fault or Path("/proc/self/comm").read_text().strip() == f"rank-{fault['rank']}"
-        if is_mine and re.fullmatch(fault["on"], moment):
+        if is_mine and re.fullmatch(fault["on"], moment) and fault.get("time") in (None, _times[moment]):
             match fault["do"]:
                 case "die":
                     os.kill(os.getpid(), signal.SIGKILL)
                 case "raise":
                     raise ArithmeticError("sabotage")
                 case "block":
+                    threading.Event().wait()
+                case {"blockAfterSignal": number}:
+                    os.kill(os.getpid(), number)
                     threading.Event().wait()
                 case {"leave": spare}:
                     used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()

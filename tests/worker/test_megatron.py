@@ -4,6 +4,7 @@ import signal
 
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -11,6 +12,7 @@ from tests.support.cases import first_of_kind, in_matrix
 from tests.support.models import EXPERTS, byte_tokenizer, write_rows
 from tests.support.reference import assert_parity, assert_same_run, plain_curve
 from tests.support.trial import send
+from tests.worker.test_evaluation import HELD_OUT, plain_figures
 
 pytestmark = [pytest.mark.gpu, pytest.mark.preload("finetune_worker.strategies.megatron")]
 
@@ -95,6 +97,18 @@ def test_full_fine_tuning(trial_of, model, ranks, strategy):
 )
 def test_lora(trial_of, model, targets, ranks, strategy):
     assert_trains_as_the_plain_loop(trial_of(model, LORA | {"targets": targets}), ranks, strategy)
+
+
+@pytest.mark.matrix
+def test_peft_loads_an_adapter_on_divided_experts_as_megatron_ran_it(make_trial, tiny_model, tmp_path):
+    data = {"eval": [{"path": str(write_rows(tmp_path / "held-out.jsonl", HELD_OUT))}]}
+    training = {"maxSteps": 3, "learningRate": 0.03}
+    trial = make_trial(tiny_model(MOE[0], **MOE[1]), data=data, training=training, lora=LORA)
+    evaluation = trial.finish(2, strategy=megatron(tensor=2, expert=2)).report.evaluation
+    exported = load_file(trial.folder / "model" / "adapter_model.safetensors")
+    of_experts = [tensor for name, tensor in exported.items() if "experts" in name and "lora_B" in name]
+    assert [bool(tensor.abs().max() > 0.01) for tensor in of_experts] == [True] * 4
+    assert [evaluation.loss, evaluation.accuracy] == plain_figures(trial.folder / "model", AutoPeftModelForCausalLM)
 
 
 @pytest.mark.parametrize("offload", ["none", in_matrix("optimizer", id="offload")])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from finetune_worker.checkpoint.host_buffer import HostBuffer
+from finetune_worker.common import heartbeat
 from finetune_worker.distributed.tensor_shards import TensorShard
 from finetune_worker.rollout.policy_copy import shared_weights
 from finetune_worker.strategies.base import Strategy
@@ -49,7 +50,8 @@ class Offload:
             with suppress(torch.OutOfMemoryError):
                 self._bring_back(moved, gradients)
             raise
-        self._bring_back(moved, gradients)
+        with heartbeat.during("bringing the optimizer's state back to the GPU"):
+            self._bring_back(moved, gradients)
 
     def _move_out(self, state: list[TensorShard], moved: Storages, gradients: Storages) -> None:
         # Engines have streams of their own, which may still be using the memory.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from finetune_worker.checkpoint.host_buffer import HostBuffer
+from finetune_worker.common import heartbeat
 from finetune_worker.data.micro_batches import MicroBatch
 from finetune_worker.distributed.tensor_shards import TensorShard, state_name
 from finetune_worker.rollout.generation import Pause
@@ -42,7 +43,7 @@ class EngineReference:
             found[id(batch)] = log_probs.contiguous()
             return log_probs.new_zeros(1)
 
-        with self._swapped_in():
+        with self._swapped_in(), heartbeat.during("scoring with the reference model"):
             self._strategy.measure(on_device, keep)
         return [found.get(id(batch)) for batch in on_device]
 
