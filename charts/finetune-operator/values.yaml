@@ -23,14 +23,21 @@ worker:
   modelCache:
     claimName: ""
 
+vllm:
+  # vLLM's own image, for rollout pods with `engine: vllm` whose job sets no rollouts.image.
+  image:
+    repository: vllm/vllm-openai
+    tag: v0.32.0
+    digest: ""
+
 # Leaves the uids of the operator and the workers to the cluster's admission, as OpenShift demands.
 platformAssignsUids: false
 
 # Limits what a job may ask for, through a ValidatingAdmissionPolicy. It needs Kubernetes 1.30 or later.
 admissionPolicy:
   enabled: false
-  images: []  # Repositories besides worker.image's, in which * stands for any text. Empty: any image.
-  maxNodes: 0  # 0: no limit.
+  images: []  # Repositories besides the chart's own, in which * stands for any text. Empty: any image.
+  maxNodes: 0  # Workers and rollout pods together. 0: no limit.
   allowPodTemplate: true
   allowTrustRemoteCode: true
   allowUserCode: true

@@ -22,20 +22,20 @@ def is_whole_gpu(resource: str) -> bool:
     return resource.endswith(_WHOLE)
 
 
-def gpus_in(pod: Mapping[str, Any], under: Mapping[str, Any] | None = None) -> Gpus:
-    """Returns the GPUs that the worker container of a pod, or of a pod template, asks for.
+def gpus_in(pod: Mapping[str, Any], under: Mapping[str, Any] | None = None, name: str = WORKER_CONTAINER) -> Gpus:
+    """Returns the GPUs that the named container of a pod, or of a pod template, asks for.
 
     A template's resources are merged over those in `under`, as they are when a pod is made.
     """
     resources: Any = under or {}
     containers = _block(pod.get("spec")).get("containers")
     for container in map(_block, containers if isinstance(containers, list) else ()):
-        if container.get("name") == WORKER_CONTAINER:
+        if container.get("name") == name:
             resources = _laid_over(resources, container.get("resources", {}))
     # A request counts too: Kubernetes needs an equal limit beside it, but a LimitRange may add that later.
     asked = {**_block(resources.get("requests")), **_block(resources.get("limits"))}
-    counts = {name: _count(quantity) for name, quantity in asked.items() if is_whole_gpu(name) or _PART.fullmatch(name)}
-    return {name: count for name, count in counts.items() if count}
+    counts = {kind: _count(quantity) for kind, quantity in asked.items() if is_whole_gpu(kind) or _PART.fullmatch(kind)}
+    return {kind: count for kind, count in counts.items() if count}
 
 
 def device_count(gpus: Gpus) -> int:

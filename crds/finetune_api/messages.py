@@ -20,6 +20,8 @@ MAX_MESSAGE_LENGTH = 1500
 # An assignment has to fit in a pod's annotations, which take 256 KiB between them.
 MAX_SPEC_BYTES = 200 * 2**10
 MAX_NOTICES = 8
+# With one of these reasons in `RunReport.waiting`, nothing is wrong with the attempt: it has no episodes to train on.
+WAITING_FOR_AGENT, WAITING_FOR_ROLLOUTS = "WaitingForAgent", "WaitingForRollouts"
 _LONGEST_TEXT, _LARGEST_COUNT = 2**13, 2**40
 
 

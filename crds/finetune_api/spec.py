@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from finetune_api.base import Count, Positive, Rule, Section
+from finetune_api.base import Count, Positive, Rule, Section, digest_of
 from finetune_api.how import Checkpoint, Evaluation, Export, FailurePolicy, Rollouts, Strategy, Tracking, Workers
 from finetune_api.what import (
     METHOD_FORMATS,
@@ -22,6 +22,8 @@ from finetune_api.what import (
 WHAT = ("model", "data", "method", "dpo", "grpo", "lora", "training", "storage", "continue_from", "code")
 # The workers are not told of these fields, so an edit of them does not make the job regroup.
 FOR_THE_OPERATOR = ("suspend", "ttl_seconds_after_finished", "active_deadline_seconds")
+# These fields of `rollouts` say what its pods are made of, and the workers are not told of them either.
+ROLLOUT_POD_FIELDS = ("image", "resources", "env", "pod_template")
 
 DEFAULT_LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "grpo": 1e-6}
 METHODS = tuple(DEFAULT_LEARNING_RATES)
@@ -178,4 +180,11 @@ class Spec(Section):
     @property
     def how_digest(self) -> str:
         """A digest of the fields that say how to run. When it changes, the job saves and regroups."""
-        return self.digest(set(Spec.model_fields) - {*WHAT, *FOR_THE_OPERATOR})
+        fields = set(Spec.model_fields) - {*WHAT, *FOR_THE_OPERATOR, "rollouts"}
+        values = self.model_dump(mode="json", include=fields, exclude_defaults=True)
+        rollouts = self.rollouts.model_dump(
+            mode="json", exclude={"replicas", *ROLLOUT_POD_FIELDS}, exclude_defaults=True
+        )
+        # Rollout pods come and go within an attempt, which only has to know whether there are any.
+        rollouts |= {"hasPods": True} if self.rollout_replicas else {}
+        return digest_of(values | ({"rollouts": rollouts} if rollouts and self.method == "grpo" else {}))

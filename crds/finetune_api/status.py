@@ -105,6 +105,19 @@ class Usage(Document):
     """The tokens that the run has trained on, which is the sum of `tokens` over the lines of metrics.jsonl."""
 
 
+class RolloutPods(Document):
+    replicas: int
+    """The number of rollout pods that the job should have now. It is 0 while the job is suspended or finished."""
+    ready: int
+    """The number of rollout pods whose sampler takes calls."""
+    restarts: int = 0
+    """The number of rollout pods that have crashed or been lost and were replaced, over the job's whole life."""
+    reason: str | None = None
+    """Why a rollout pod is not ready, in one CamelCase word."""
+    message: str | None = None
+    """Why a rollout pod is not ready, in sentences."""
+
+
 class Summary(Document):
     step: str
     """The last finished step and the run's total, such as 40/100."""
@@ -195,9 +208,43 @@ class Parent(Document):
     """A digest of this job's `storage`, on which the parent's `folder` and `claimName` depend."""
 
 
+class RolloutSlot(Document):
+    """One index among a job's rollout pods, whose counts outlast the pod that holds it."""
+
+    name: str
+    """The name of the index's present pod."""
+    is_ready: bool = False
+    """Whether the attempt's leader is told to call the pod."""
+    sampler_port: int | None = None
+    """The port of the pod's sampler, once that has been ready."""
+    chart_defaults: str | None = None
+    """A digest of the chart's settings that the pod was made from."""
+    has_ended: bool = False
+    """Whether the pod has crashed or been lost, and waits to be replaced."""
+    retry_at: datetime | None = None
+    """When the back-off ends, so that the pod is replaced."""
+    setback: Cause | None = None
+    """Why the index's last pod ended, until a new one is ready."""
+    failures: int = 0
+    """The number of this index's pods that have crashed since the last new checkpoint or edit."""
+    interruptions: int = 0
+    """The number of them that have ended for any other cause in that time."""
+
+
+class RolloutRoster(Document):
+    shape: str
+    """A digest of the fields that the rollout pods were made from. When it changes, they are replaced."""
+    slots: list[RolloutSlot] = []
+    """The rollout pods that should exist, by index."""
+    failure: Cause | None = None
+    """The cause with which the rollout pods fail the job, once its attempt has saved."""
+
+
 class Lifecycle(Document):
     roster: list[str] = []
     """The names of the job's replicas, which are the pods that should exist, by slot."""
+    rollouts: RolloutRoster | None = None
+    """The same for the job's rollout pods."""
     incarnation: int = 0
     """A counter that rises whenever a slot gets a new pod, so that no pod name is used twice."""
     shape: str | None = None
@@ -238,6 +285,8 @@ class Lifecycle(Document):
     """The number of preemptions since the last new checkpoint or edit."""
     waits: int = 0
     """The number of tries since the last new checkpoint or edit that found storage, the Hub or a node unavailable."""
+    revivals: int = 0
+    """The number of times that an edit has started the job again after it had failed."""
     stepped_down: SteppedDown | None = None
     """How far `auto` has stepped down to leaner settings after running out of memory."""
     clock: Clock | None = None
@@ -274,6 +323,8 @@ class Status(Document):
     step."""
     world_size: int | None = None
     """The world size: the number of ranks in the latest attempt."""
+    rollouts: RolloutPods | None = None
+    """The state of the job's rollout pods, if it has had any."""
     worker_image: str | None = None
     """The operator's default image, which the job keeps once it has finished a step. The pods use it unless
     `workers.image` is set."""

@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from finetune_api.messages import WAITING_FOR_AGENT
 from finetune_operator import crd_wait
 from finetune_operator.controller import Controller
 
@@ -25,11 +26,14 @@ _GAUGES = (
     ("goodput_ratio", "Seconds in kept steps, over the seconds since the first began.", "goodput"),
     ("world_size", "The ranks of the latest attempt.", "worldSize"),
     ("checkpoint_age_seconds", "Since the newest checkpoint was reported.", "checkpointAge"),
+    ("rollout_pods", "The rollout pods that the job should have.", "rollouts.replicas"),
+    ("rollout_pods_ready", "The rollout pods whose sampler takes calls.", "rollouts.ready"),
 )
 _COUNTERS = (
     ("preemptions", "Attempts that the cluster ended.", "preemptions"),
     ("failures", "Crashes and hangs.", "failures"),
     ("lost_steps", "Finished steps that had to be done again.", "lostSteps"),
+    ("rollout_pod_restarts", "Rollout pods that were replaced after a crash or a loss.", "rollouts.restarts"),
 )
 
 
@@ -60,11 +64,13 @@ class JobCollector(Collector):
 
 def _flatten(status: dict[str, Any]) -> dict[str, Any]:
     progress, saved_at = status.get("progress", {}), status.get("lifecycle", {}).get("savedAt")
+    is_training = status.get("phase") == "Running" and status.get("reason") != WAITING_FOR_AGENT
     return {
         **status,
+        **{f"rollouts.{name}": value for name, value in status.get("rollouts", {}).items()},
         **{f"progress.{name}": value for name, value in progress.items()},
         "evalLoss": status.get("evaluation", {}).get("loss"),
-        "speed": progress.get("tokensPerSecond") if status.get("phase") == "Running" else 0,
+        "speed": progress.get("tokensPerSecond") if is_training else 0,
         "checkpointAge": saved_at and time.time() - datetime.fromisoformat(saved_at).timestamp(),
     }
 

@@ -7,13 +7,14 @@ from typing import Literal
 from pydantic import Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from finetune_operator.manifests.platform import NetworkRules, Platform, WorkerDefaults, WorkerProfile
+from finetune_operator.manifests.platform import VLLM_IMAGE, NetworkRules, Platform, WorkerDefaults, WorkerProfile
 
 
 class OperatorSettings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="FINETUNE_", env_ignore_empty=True)
 
     worker_image: str = f"finetune-worker:{version('finetune-operator')}"
+    vllm_image: str = VLLM_IMAGE
     worker_defaults: WorkerDefaults = WorkerDefaults()
     worker_profiles: dict[str, WorkerProfile] = {}
     model_cache_claim: str | None = None

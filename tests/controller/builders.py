@@ -9,6 +9,7 @@ from finetune_api.status import Cause, Output, Progress, SavedCheckpoint, Status
 from finetune_operator.lifecycle.decide import decide
 from finetune_operator.lifecycle.decision import AssignWorker, CreateWorker, DeleteWorker
 from finetune_operator.lifecycle.observed import ObservedState, Worker
+from finetune_operator.lifecycle.roles import is_rollout_pod
 from finetune_operator.manifests.merge import merge
 from tests.support.jobs import manifest
 
@@ -28,7 +29,7 @@ class World:
     def __init__(self, nodes=2, parent=None, **spec):
         self.parent = parent
         # A test may change these, as the chart or the API server would.
-        self.default_image, self.chart_defaults, self.refusal = "ours", "first", None
+        self.default_image, self.vllm_image, self.chart_defaults, self.refusal = "ours", "vllm", "first", None
         self.settings = {**spec, "workers": {"nodes": nodes, **spec.get("workers", {})}}
         self.job = job(**self.settings)
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
@@ -70,6 +71,7 @@ class World:
             can_look_up_jobs=True,
             parent_job=self.parent,
             silences=self.silences,
+            vllm_image=self.vllm_image,
         )
         self.decision = decision = decide(self.job, observed, self.now)
         # The status goes through JSON, as it does when the API server stores it.
@@ -83,7 +85,11 @@ class World:
                         name, "pending", created_at=self.now, excluded_nodes=excluded_nodes, pod_group=group
                     )
                 case AssignWorker(name, assignment):
-                    self.workers[name] = replace(self.workers[name], assigned=(assignment.order, assignment.attempt))
+                    self.workers[name] = replace(
+                        self.workers[name],
+                        assigned=(assignment.order, assignment.attempt),
+                        assigned_servers=assignment.rollout_servers,
+                    )
                 case DeleteWorker(name):
                     del self.workers[name]
         return decision
@@ -95,14 +101,19 @@ class World:
         self.decide()
 
     def come_up(self, *indexes):
-        """Starts the pending workers with these replica indexes, or else all. Replica N lands on node-N."""
+        """Starts the pending workers with these replica indexes, or else all. Replica N lands on node-N.
+
+        The rollout pods' indexes are "r0", "r1" and so on.
+        """
         for name, worker in self.workers.items():
-            index = int(name.split("-")[-2])
-            if worker.state == "pending" and (index in indexes or not indexes):
+            index = name.split("-")[-2]
+            if worker.state == "pending" and (index in map(str, indexes) or not indexes):
                 self.workers[name] = replace(
                     worker, state="running", address="worker", node=f"node-{index}", blocker=None
                 )
-                self.reports[name] = Report(prepared=True, rendezvous_port=1234)
+                self.reports[name] = Report(
+                    prepared=True, rendezvous_port=1234, sampler_port=8000 if is_rollout_pod(name) else None
+                )
         self.decide()
 
     def change(self, index, **fields):

@@ -9,6 +9,7 @@ from finetune_api.messages import ASSIGNMENT_ANNOTATION, Outcome, Report, RunRep
 from finetune_api.status import Cause, Output
 from finetune_operator.backends.kube import ApiError, KubeClient
 from finetune_operator.lifecycle.observed import UNREACHABLE
+from finetune_operator.lifecycle.roles import is_rollout_pod
 from finetune_operator.manifests.merge import merge
 from tests.support.jobs import manifest
 
@@ -115,13 +116,19 @@ class Nodes:
             self.vanish(name)
         elif "status" not in pod:
             pod["spec"]["nodeName"] = f"node-{pod['metadata']['uid']}"
-            self.agents[name] = Report(prepared=True, rendezvous_port=1)
+            self.agents[name] = Report(
+                prepared=True, rendezvous_port=1, sampler_port=2 if is_rollout_pod(name) else None
+            )
             self._set_state(pod, {"running": {}})
         elif report:
             self._obey(pod, report, assignment_of(pod))
 
     def end(self, name, kind):
-        if (report := self.agents.get(name)) and report.attempt and not report.outcome:
+        if (
+            (report := self.agents.get(name))
+            and not report.outcome
+            and (report.attempt or (is_rollout_pod(name) and kind == "Failed"))
+        ):
             report.outcome = Outcome(kind=kind, reason="Crashed")
             report.run = RunReport(output=Output(model="model") if kind == "Succeeded" else None)
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from finetune_operator.manifests.merge import merge
 from tests.controller.chart import helm_template, rendered
 from tests.support.jobs import install_crd, manifest
 from tests.support.waiting import wait_for
@@ -24,6 +25,7 @@ OLD = {
     **scored_by(entrypoint="shop:score"),
     "workers": {"nodes": 9, "image": "other/x:1", "podTemplate": TEMPLATE},
     "model": {"trustRemoteCode": True},
+    "rollouts": {"replicas": 2, "image": "other/y:1", "podTemplate": TEMPLATE},
     **GRPO,
 }
 POLICIES = {
@@ -66,8 +68,12 @@ def namespaces(control_plane):
         control_plane.delete_namespace(namespace)
 
 
-def template_with(**spec):
-    return {"workers": {"podTemplate": {"spec": spec}}}
+def template_with(role="workers", **spec):
+    return {role: {"podTemplate": {"spec": spec}}}
+
+
+def driven_by(**agent):
+    return {"method": "grpo", "grpo": {"agent": agent}}
 
 
 @pytest.mark.parametrize(
@@ -88,6 +94,20 @@ def template_with(**spec):
         ("images", template_with(containers=[{"name": "worker", "image": "other/x"}]), "have to come from"),
         ("images", template_with(initContainers=[{"name": "a", "image": "other/x"}]), "have to come from"),
         ("images", template_with(volumes=[{"name": "a", "image": {"reference": "other/x"}}]), "have to come from"),
+        ("strict", {"workers": {"nodes": 2}, "rollouts": {"replicas": 3}}, "at most 4 together"),
+        ("strict", {"rollouts": {"podTemplate": TEMPLATE}}, "rollouts.podTemplate is not allowed"),
+        ("strict", driven_by(source="episode = int"), "grpo.agent with source or entrypoint"),
+        ("strict", driven_by(entrypoint="os:getpid"), "grpo.agent with source or entrypoint"),
+        ("strict", {**GRPO, "grpo": GRPO["grpo"] | {"agent": {"external": True}}}, "grpo.rewards runs"),
+        ("images", {"workers": {"image": "vllm/vllm-openai:v1"}}, "workers.image and"),
+        ("images", {"rollouts": {"image": "vllm/vllm-openai-other"}}, "rollouts.image and"),
+        ("images", template_with("rollouts", containers=[{"name": "vllm", "image": "other/x"}]), "rollouts.image and"),
+        ("images", template_with("rollouts", initContainers=[{"name": "a", "image": "other/x"}]), "rollouts.image and"),
+        (
+            "images",
+            template_with("rollouts", volumes=[{"name": "a", "image": {"reference": "x"}}]),
+            "rollouts.image and",
+        ),
     ],
 )
 def test_it_refuses_by_name(control_plane, namespaces, policy, spec, refusal):
@@ -103,6 +123,7 @@ def test_it_refuses_by_name(control_plane, namespaces, policy, spec, refusal):
         ("images", {"workers": {"image": f"one.example.com/worker:1@sha256:{'a' * 64}", "nodes": 100}, **GRPO}),
         ("images", template_with(containers=[{"name": "worker"}, {"name": "a", "image": "registry.example.com/ml/a"}])),
         ("images", {"workers": {"image": "b.example.org/a:1"}}),
+        ("strict", {**driven_by(external=True), "rollouts": {"replicas": 3, "image": "vllm/vllm-openai:v1"}}),
         ("free", OLD),
     ],
 )
@@ -117,6 +138,17 @@ def test_a_job_from_before_the_policy_can_be_edited_but_gets_no_more(control_pla
     assert answer(nodes=8) == ""
     assert "at most 4" in answer(nodes=10)
     assert "have to come from" in answer(image="other/x:2")
+
+
+def test_a_job_from_before_the_policy_gets_no_more_through_its_rollouts_or_an_agent(control_plane, namespaces):
+    def answer(**changes):
+        return answer_to(control_plane, namespaces["strict"], "old", **merge(OLD, changes))
+
+    assert answer(rollouts={"replicas": 1}) == answer(rollouts={"replicas": 3}, workers={"nodes": 8}) == ""
+    assert "at most 4 together" in answer(rollouts={"replicas": 3})
+    assert "rollouts.image and" in answer(rollouts={"image": OLD["workers"]["image"]})
+    assert "rollouts.podTemplate is not allowed" in answer(rollouts={"podTemplate": {"spec": {"hostPID": True}}})
+    assert "grpo.agent with source" in answer(grpo={"agent": {"entrypoint": "shop:episode"}})
 
 
 def test_a_policy_that_limits_nothing_is_refused():

@@ -16,10 +16,17 @@ from finetune_operator.backends.diagnosis import ClaimChecker, EventReader
 from finetune_operator.backends.kube import ApiError
 from finetune_operator.backends.pod_lists import PodLister
 from finetune_operator.controller import reconcile_job
+from finetune_operator.lifecycle.roles import is_rollout_pod
 from finetune_operator.manifests.platform import Platform
-from tests.controller.simulation import Crash, FakeAgentPoller, FakeApi, Nodes
+from tests.controller.simulation import Crash, FakeAgentPoller, FakeApi, Nodes, assignment_of
 
 REPLICAS, PODS = st.integers(0, 1), st.integers(0, 7)
+EDITS = [
+    *({"suspend": value} for value in (True, False)),
+    *({"workers": {"nodes": count}} for count in (1, 2, 3)),
+    *({"rollouts": {"replicas": count}} for count in (0, 1, 2)),
+    *({"rollouts": {"image": image}} for image in ("one", "other")),
+]
 
 
 class Replica:
@@ -48,11 +55,16 @@ class Lifecycle(RuleBasedStateMachine):
         self.clock = mock.patch("finetune_operator.reconcile.datetime", SimpleNamespace(now=lambda _: self.api.now))
         self.clock.start()
         self.node_ranks, self.api = {}, None
+        # These rollout pods have been offered to a leader.
+        self.offered = set()
 
-    @initialize(nodes=st.integers(1, 3), elastic=st.booleans(), rounds=st.sampled_from([0, 4]))
-    def create(self, nodes, elastic, rounds):
+    @initialize(
+        nodes=st.integers(1, 3), elastic=st.booleans(), rollout_pods=st.integers(0, 2), rounds=st.sampled_from([0, 4])
+    )
+    def create(self, nodes, elastic, rollout_pods, rounds):
         workers = {"nodes": nodes, "minNodes": 1 if elastic else None}
-        self.api = FakeApi(self.check, workers=workers, failurePolicy={"maxFailures": 1000})
+        grpo = {"method": "grpo", "grpo": {"agent": {"external": True}}, "rollouts": {"replicas": rollout_pods}}
+        self.api = FakeApi(self.check, **grpo, workers=workers, failurePolicy={"maxFailures": 1000})
         self.nodes, self.replicas = Nodes(self.api), [Replica(self.api), Replica(self.api)]
         for _ in range(rounds):
             self.all_goes_well(0)
@@ -71,14 +83,24 @@ class Lifecycle(RuleBasedStateMachine):
             active = [
                 n
                 for n, pod in pods
-                if "deletionTimestamp" not in pod["metadata"] and "terminated" not in str(pod.get("status"))
+                if "deletionTimestamp" not in pod["metadata"]
+                and "terminated" not in str(pod.get("status"))
+                and is_rollout_pod(n) == is_rollout_pod(value)
             ]
-            assert len(active) < self.api.job["spec"]["workers"]["nodes"], f"{value} is one too many beside {active}"
+            spec = self.api.job["spec"]
+            most = spec["rollouts"]["replicas"] if is_rollout_pod(value) else spec["workers"]["nodes"]
+            assert len(active) < most, f"{value} is one too many beside {active}"
+            assert value not in self.offered, "The leader would take the new pod for the one that has its weights."
         elif (assignment := value[1])["order"] == "run":
             assert not is_finished
             assert assignment["attempt"] == status["attempt"]
             node_rank, holder = (assignment["attempt"], assignment["nodeRank"]), (value[0], assignment["leader"])
             assert self.node_ranks.setdefault(node_rank, holder) == holder
+            assert not is_rollout_pod(value[0])
+            servers = {server["name"] for server in assignment.get("rolloutServers", ())}
+            assert all(map(is_rollout_pod, servers))
+            assert not servers or assignment["nodeRank"] == 0
+            self.offered |= servers
 
     @rule(replica=REPLICAS, crash_countdown=st.none() | st.integers(0, 8))
     def reconcile(self, replica, crash_countdown):
@@ -116,9 +138,28 @@ class Lifecycle(RuleBasedStateMachine):
             }
             (ways.get(fault) or getattr(self.nodes, fault))(names[pod % len(names)])
 
-    @rule(
-        edit=st.sampled_from([{"suspend": True}, {"suspend": False}, *({"workers": {"nodes": n}} for n in (1, 2, 3))])
-    )
+    @rule(replica=REPLICAS)
+    def the_operator_restarts_and_withdraws_no_working_rollout_pod(self, replica):
+        self.all_goes_well(replica)
+        if not self.api.job.get("status", {}).get("lifecycle", {}).get("group"):
+            return
+        before = self.offered_now() & self.working_rollout_pods()
+        self.replicas[replica] = Replica(self.api)
+        self.reconcile(replica, None)
+        assert (
+            self.api.job["status"]["phase"] == "Succeeded" or before & self.working_rollout_pods() <= self.offered_now()
+        )
+
+    def offered_now(self):
+        assignments = map(assignment_of, self.api.pods.values())
+        return {server["name"] for each in assignments for server in each.get("rolloutServers", ())}
+
+    def working_rollout_pods(self):
+        agents, pods = self.nodes.agents, self.api.pods
+        working = {name for name in agents if is_rollout_pod(name) and not agents[name].outcome} - self.nodes.cut_off
+        return {name for name in working if "deletionTimestamp" not in pods[name]["metadata"]}
+
+    @rule(edit=st.sampled_from(EDITS))
     def the_spec_is_edited(self, edit):
         self.api.edit(**edit)
 

@@ -1352,6 +1352,29 @@ spec:
               worldSize:
                 type: integer
                 description: 'The world size: the number of ranks in the latest attempt.'
+              rollouts:
+                properties:
+                  replicas:
+                    description: The number of rollout pods that the job should have now. It is 0 while the job is suspended or finished.
+                    type: integer
+                  ready:
+                    description: The number of rollout pods whose sampler takes calls.
+                    type: integer
+                  restarts:
+                    default: 0
+                    description: The number of rollout pods that have crashed or been lost and were replaced, over the job's whole life.
+                    type: integer
+                  reason:
+                    type: string
+                    description: Why a rollout pod is not ready, in one CamelCase word.
+                  message:
+                    type: string
+                    description: Why a rollout pod is not ready, in sentences.
+                required:
+                - replicas
+                - ready
+                type: object
+                description: The state of the job's rollout pods, if it has had any.
               workerImage:
                 type: string
                 description: The operator's default image, which the job keeps once it has finished a step. The pods use it unless `workers.image` is set.
@@ -1552,6 +1575,100 @@ spec:
                     items:
                       type: string
                     type: array
+                  rollouts:
+                    properties:
+                      shape:
+                        description: A digest of the fields that the rollout pods were made from. When it changes, they are replaced.
+                        type: string
+                      slots:
+                        default: []
+                        description: The rollout pods that should exist, by index.
+                        items:
+                          description: One index among a job's rollout pods, whose counts outlast the pod that holds it.
+                          properties:
+                            name:
+                              description: The name of the index's present pod.
+                              type: string
+                            isReady:
+                              default: false
+                              description: Whether the attempt's leader is told to call the pod.
+                              type: boolean
+                            samplerPort:
+                              type: integer
+                              description: The port of the pod's sampler, once that has been ready.
+                            chartDefaults:
+                              type: string
+                              description: A digest of the chart's settings that the pod was made from.
+                            hasEnded:
+                              default: false
+                              description: Whether the pod has crashed or been lost, and waits to be replaced.
+                              type: boolean
+                            retryAt:
+                              format: date-time
+                              type: string
+                              description: When the back-off ends, so that the pod is replaced.
+                            setback:
+                              description: Why the index's last pod ended, until a new one is ready.
+                              properties:
+                                kind:
+                                  description: The kind of cause, which decides whether it counts as a preemption, as a failure or as neither.
+                                  enum:
+                                  - Requested
+                                  - Preemption
+                                  - Failure
+                                  - Invalid
+                                  - Waiting
+                                  type: string
+                                reason:
+                                  description: The cause in one CamelCase word.
+                                  type: string
+                                message:
+                                  description: The cause in a sentence.
+                                  type: string
+                              required:
+                              - kind
+                              - reason
+                              - message
+                              type: object
+                            failures:
+                              default: 0
+                              description: The number of this index's pods that have crashed since the last new checkpoint or edit.
+                              type: integer
+                            interruptions:
+                              default: 0
+                              description: The number of them that have ended for any other cause in that time.
+                              type: integer
+                          required:
+                          - name
+                          type: object
+                        type: array
+                      failure:
+                        description: The cause with which the rollout pods fail the job, once its attempt has saved.
+                        properties:
+                          kind:
+                            description: The kind of cause, which decides whether it counts as a preemption, as a failure or as neither.
+                            enum:
+                            - Requested
+                            - Preemption
+                            - Failure
+                            - Invalid
+                            - Waiting
+                            type: string
+                          reason:
+                            description: The cause in one CamelCase word.
+                            type: string
+                          message:
+                            description: The cause in a sentence.
+                            type: string
+                        required:
+                        - kind
+                        - reason
+                        - message
+                        type: object
+                    required:
+                    - shape
+                    type: object
+                    description: The same for the job's rollout pods.
                   incarnation:
                     default: 0
                     description: A counter that rises whenever a slot gets a new pod, so that no pod name is used twice.
@@ -1773,6 +1890,10 @@ spec:
                   waits:
                     default: 0
                     description: The number of tries since the last new checkpoint or edit that found storage, the Hub or a node unavailable.
+                    type: integer
+                  revivals:
+                    default: 0
+                    description: The number of times that an edit has started the job again after it had failed.
                     type: integer
                   steppedDown:
                     properties:

@@ -55,6 +55,10 @@ spec:
           env:
             - name: FINETUNE_WORKER_IMAGE
               value: {{ include "finetune-operator.image" (list . .Values.worker.image) | quote }}
+            {{- with (.Values.vllm).image }}
+            - name: FINETUNE_VLLM_IMAGE
+              value: {{ include "finetune-operator.image" (list $ .) | quote }}
+            {{- end }}
             - name: FINETUNE_WORKER_DEFAULTS
               value: {{ include "finetune-operator.jsonValue" $defaults }}
             - name: FINETUNE_WORKER_PROFILES

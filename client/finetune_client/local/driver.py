@@ -18,6 +18,7 @@ from finetune_client.storage import run_location
 from finetune_client.transfer.files import FilesError, files_at
 from finetune_operator.backends.agents import AgentClient, AgentPoller
 from finetune_operator.backends.local import LocalBackend, LocalPaths
+from finetune_operator.lifecycle.assigned_spec import without_pod_fields
 from finetune_operator.lifecycle.decision import Event
 from finetune_operator.reconcile import reconcile, wait_for_requeue
 
@@ -56,9 +57,8 @@ def _without_pod_fields(job: FineTuneJob) -> FineTuneJob:
     local = Workers().model_copy(
         update=kept | {"processes_per_node": workers.processes_per_node or 1, "resources": resources}
     )
-    return job.model_copy(
-        update={"spec": job.spec.model_copy(update={"workers": local, "ttl_seconds_after_finished": None})}
-    )
+    fields = {"workers": local, "rollouts": without_pod_fields(job.spec.rollouts), "ttl_seconds_after_finished": None}
+    return job.model_copy(update={"spec": job.spec.model_copy(update=fields)})
 
 
 def _suspended(job: FineTuneJob) -> FineTuneJob:

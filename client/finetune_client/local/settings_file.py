@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from finetune_api.spec import FOR_THE_OPERATOR, WHAT, Spec
+from finetune_api.spec import FOR_THE_OPERATOR, ROLLOUT_POD_FIELDS, WHAT, Spec
 from finetune_client.run_folder import RunFolder
 
 FILE = "job.json"
@@ -12,6 +12,7 @@ FILE = "job.json"
 _LEFT_OUT: dict[str, Any] = {
     **dict.fromkeys((*WHAT, *FOR_THE_OPERATOR), True),
     "workers": {"profile", "image", "resources", "env", "env_from", "pod_template"},
+    "rollouts": set(ROLLOUT_POD_FIELDS),
 }
 
 

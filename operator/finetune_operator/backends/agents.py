@@ -11,6 +11,7 @@ import aiohttp
 from finetune_api.messages import Report
 from finetune_api.status import Cause
 from finetune_operator.lifecycle.observed import UNREACHABLE
+from finetune_operator.lifecycle.roles import settings_of, title
 
 # A node agent takes a moment to listen after its container has started, so it is unreachable only after this long.
 _UNREACHABLE_SECONDS = 10
@@ -151,9 +152,9 @@ class AgentPoller:
     def _mark_unreachable(self, name: str, url: str, answered: bool) -> None:
         if name not in self.unreachable:
             message = (
-                f"Worker {name} answers at {url}, but not with a valid report. Check workers.image."
+                f"{title(name)} answers at {url}, but not with a valid report. Check {settings_of(name)}.image."
                 if answered
-                else f"Worker {name} does not answer at {url}. Check its node, and any network policy."
+                else f"{title(name)} does not answer at {url}. Check its node, and any network policy."
             )
             self.unreachable[name] = Cause(kind="Waiting", reason=UNREACHABLE, message=message)
             self._wake()

@@ -28,6 +28,7 @@ from finetune_operator.backends.usage_counter import UsageCounter
 from finetune_operator.lifecycle.decision import Action, Event
 from finetune_operator.lifecycle.observed import ObservedState, Worker
 from finetune_operator.lifecycle.parent_job import continued_name, is_current
+from finetune_operator.lifecycle.roles import wanted_names
 from finetune_operator.manifests import Manifest
 from finetune_operator.manifests.event import job_event
 from finetune_operator.manifests.overlays import profile_problem
@@ -119,7 +120,7 @@ class ClusterBackend:
 
     async def observe(self, job: FineTuneJob) -> ObservedState:
         agents, lifecycle = self._agents, job.status.lifecycle
-        desired = {*lifecycle.roster, *(lifecycle.group.members if lifecycle.group else ())}
+        desired = wanted_names(job.status)
         # A job that has never had a pod needs no list.
         self._has_listed |= not lifecycle.incarnation
         if self._needs_live_list(job, desired):
@@ -156,6 +157,7 @@ class ClusterBackend:
             has_waiting_dependents=has_waiting_dependents,
             gang_timeout=self._cluster.gang_timeout,
             silences=dict(agents.silences),
+            vllm_image=platform.vllm_image,
         )
 
     async def record(self, job: FineTuneJob, status: Status) -> FineTuneJob:

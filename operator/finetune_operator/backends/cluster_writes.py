@@ -2,6 +2,9 @@
 
 import asyncio
 import re
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby
 
 from finetune_api import API_VERSION, PLURAL
 from finetune_api.job import FineTuneJob
@@ -10,6 +13,7 @@ from finetune_api.status import Cause
 from finetune_operator.backends.cache import JobCache
 from finetune_operator.backends.kube import ApiError, KubeClient
 from finetune_operator.backends.quota import never_fits_quota
+from finetune_operator.lifecycle import gang, roles
 from finetune_operator.lifecycle.decision import (
     Action,
     AssignWorker,
@@ -24,6 +28,7 @@ from finetune_operator.manifests.network_policy import network_policy
 from finetune_operator.manifests.overlays import misspelt_quantity_in
 from finetune_operator.manifests.platform import Platform
 from finetune_operator.manifests.pod import BadTemplate, worker_pod
+from finetune_operator.manifests.rollout_pod import rollout_pod
 
 # This limit is for each job, so that a job whose pods wait on a slow webhook leaves room for the others.
 _CONCURRENT_CALLS = 8
@@ -57,10 +62,11 @@ class ClusterWriter:
             of_kind = [action for action in actions if isinstance(action, kind)]
             if of_kind and kind is CreateWorker:
                 await self._ensure_network_policy(job)
-            for start in range(0, len(of_kind), _CONCURRENT_CALLS):
-                calls = (self._apply_one(job, action) for action in of_kind[start : start + _CONCURRENT_CALLS])
-                for error in filter(None, await asyncio.gather(*calls, return_exceptions=True)):
-                    raise error
+            # Pods of different roles are created in the order given, which decides who gets the last of a quota.
+            for _, alike in groupby(
+                of_kind, lambda each: isinstance(each, CreateWorker) and roles.is_rollout_pod(each.name)
+            ):
+                await self._apply_together(job, list(alike))
 
     async def delete_workload(self, pod_group: str) -> None:
         for version in kueue.API_VERSIONS:
@@ -68,6 +74,12 @@ class ClusterWriter:
                 "DELETE", f"/apis/{version}/namespaces/{self._namespace}/workloads/{pod_group}"
             ):
                 return
+
+    async def _apply_together(self, job: FineTuneJob, actions: list[Action]) -> None:
+        for start in range(0, len(actions), _CONCURRENT_CALLS):
+            calls = (self._apply_one(job, action) for action in actions[start : start + _CONCURRENT_CALLS])
+            for error in filter(None, await asyncio.gather(*calls, return_exceptions=True)):
+                raise error
 
     async def _apply_one(self, job: FineTuneJob, action: Action) -> None:
         match action:
@@ -90,23 +102,34 @@ class ClusterWriter:
 
     async def _create_pod(self, job: FineTuneJob, action: CreateWorker) -> None:
         try:
-            self._cache_response(
-                await self._kube.create(self._pods_path, lambda: worker_pod(job, action, self._platform))
-            )
+            self._cache_response(await self._kube.create(self._pods_path, lambda: self._pod(job, action)))
         except BadTemplate as problem:
             raise WriteRefused("PodRefused", str(problem)) from None
         except ApiError as error:
             if error.status not in _REFUSAL_CODES:
                 raise
-            raise self._refusal_of_pod(job, str(error)) from None
+            raise self._refusal_of_pod(job, action, str(error)) from None
 
-    def _refusal_of_pod(self, job: FineTuneJob, answer: str) -> WriteRefused:
-        message = f"A worker's pod cannot be created: {answer}"
+    def _pod(self, job: FineTuneJob, action: CreateWorker) -> Manifest:
+        return (rollout_pod if roles.is_rollout_pod(action.name) else worker_pod)(job, action, self._platform)
+
+    def _refusal_of_pod(self, job: FineTuneJob, action: CreateWorker, answer: str) -> WriteRefused:
+        pod = "A rollout pod" if roles.is_rollout_pod(action.name) else "A worker's pod"
+        message = f"{pod} cannot be created: {answer}"
         if "exceeded quota" in answer:
-            never = never_fits_quota(answer, job.spec.workers.min_nodes or job.spec.workers.nodes)
+            never = self._never_fits_quota(job, action, answer)
             return WriteRefused(QUOTA_EXCEEDED, f"{never} {message}" if never else message)
         misspelt = misspelt_quantity_in(job, self._platform) if _BAD_QUANTITY.search(answer) else None
         return WriteRefused("PodRefused", misspelt or message)
+
+    def _never_fits_quota(self, job: FineTuneJob, action: CreateWorker, answer: str) -> str | None:
+        workers, rollout_pods = gang.fewest_pods(job)
+        is_rollout_pod = roles.is_rollout_pod(action.name)
+        pods, others = (rollout_pods, workers) if is_rollout_pod else (workers, rollout_pods)
+        other_names = (name for name in roles.replica_names(job.status) if roles.is_rollout_pod(name) != is_rollout_pod)
+        with suppress(StopIteration, BadTemplate):
+            return never_fits_quota(answer, pods, self._pod(job, replace(action, name=next(other_names))), others)
+        return never_fits_quota(answer, pods)
 
     async def _change_pod(self, method: str, name: str, patch: Manifest | None = None) -> None:
         try:
@@ -115,7 +138,7 @@ class ClusterWriter:
             if error.status not in _REFUSAL_CODES:
                 raise
             raise WriteRefused(
-                CHANGE_REFUSED, f"Worker {name} cannot be given its order, or deleted: {error}"
+                CHANGE_REFUSED, f"{roles.title(name)} cannot be given its order, or deleted: {error}"
             ) from None
 
     async def _ensure_network_policy(self, job: FineTuneJob) -> None:

@@ -13,6 +13,7 @@ from finetune_api.messages import MAX_MESSAGE_LENGTH
 from finetune_api.status import Cause
 from finetune_operator.backends.cache import CachedPod
 from finetune_operator.backends.kube import ApiError, KubeClient
+from finetune_operator.lifecycle.roles import title
 from finetune_operator.manifests import Manifest
 
 CLAIM_MISSING = "ClaimMissing"
@@ -44,13 +45,18 @@ class ClaimChecker:
             return Cause(kind="Waiting", reason=CLAIM_MISSING, message=message)
         modes = claim["spec"].get("accessModes", [])
         # A job that has already trained on this claim may have all its pods on one node, which works.
-        if job.spec.workers.nodes > 1 and "ReadWriteMany" not in modes and not job.status.run_id:
-            message = (
-                f"The claim {name} is {' and '.join(modes)}, but {job.spec.workers.nodes} nodes have to write to it. "
-                "Use a ReadWriteMany claim, storage.uri, or one node."
-            )
-            return Cause(kind="Waiting", reason="ClaimNotShared", message=message)
-        return None
+        if "ReadWriteMany" in modes or job.status.run_id:
+            return None
+        if job.spec.workers.nodes > 1:
+            need, cure = f"{job.spec.workers.nodes} nodes have to write to it", "one node"
+        elif job.spec.rollout_replicas:
+            need, cure = "the rollout pods read it from nodes of their own", "rollouts.replicas: 0"
+        else:
+            return None
+        message = (
+            f"The claim {name} is {' and '.join(modes)}, but {need}. Use a ReadWriteMany claim, storage.uri, or {cure}."
+        )
+        return Cause(kind="Waiting", reason="ClaimNotShared", message=message)
 
     async def describe_unbound(self, namespace: str, pods: list[CachedPod]) -> str:
         """Names the unbound claims of a pod that the scheduler holds back for them, which its message does not."""
@@ -146,5 +152,5 @@ def _blocker_in(events: list[Manifest], name: str) -> dict[str, Cause]:
     last = max(from_kubelet, key=lambda event: int(event["metadata"]["resourceVersion"]), default=None)
     if not last or last.get("reason") not in _SETUP_FAILURE_REASONS:
         return {}
-    message = f"Worker {name} cannot start: {last.get('message', '')}"[:MAX_MESSAGE_LENGTH]
+    message = f"{title(name)} cannot start: {last.get('message', '')}"[:MAX_MESSAGE_LENGTH]
     return {name: Cause(kind="Waiting", reason=last["reason"], message=message)}

@@ -1,4 +1,4 @@
-"""The backend that runs a job's workers as node agent processes on this machine."""
+"""The backend that runs a job's workers and rollout pods as processes on this machine."""
 
 import asyncio
 import os
@@ -16,6 +16,7 @@ from finetune_api.status import Status
 from finetune_operator.backends.agents import AgentPoller
 from finetune_operator.lifecycle.decision import Action, AssignWorker, CreateWorker, DeleteWorker, Event
 from finetune_operator.lifecycle.observed import ObservedState, Worker
+from finetune_operator.lifecycle.roles import is_rollout_pod
 
 _LOOPBACK = "127.0.0.1"
 _LAST_OUTPUT_SECONDS = 10
@@ -37,7 +38,7 @@ class _AgentProcess:
     process: asyncio.subprocess.Process
     port: int
     relay: asyncio.Task[None]
-    assigned: tuple[str, int]
+    assignment: Assignment
 
     def kill(self) -> None:
         # Once the relay has ended the group, its id may be another's.
@@ -79,10 +80,10 @@ class LocalBackend:
             match action:
                 case CreateWorker(name, assignment):
                     self._write_assignment(name, assignment)
-                    self._processes[name] = await self._start(name)
+                    self._processes[name] = await self._start(name, assignment)
                 case AssignWorker(name, assignment):
                     self._write_assignment(name, assignment)
-                    self._processes[name].assigned = assignment.order, assignment.attempt
+                    self._processes[name].assignment = assignment
                 case DeleteWorker(name):
                     await _kill_and_wait(self._processes.pop(name))
         if actions:
@@ -104,7 +105,8 @@ class LocalBackend:
         draft.write_text(assignment.to_json(), encoding="utf-8")
         draft.replace(self._file(name, "assignment"))
 
-    async def _start(self, name: str) -> _AgentProcess:
+    async def _start(self, name: str, assignment: Assignment) -> _AgentProcess:
+        module = "finetune_worker.replica" if is_rollout_pod(name) else "finetune_worker.agent"
         with socket.create_server((_LOOPBACK, 0)) as listener:
             settings = {
                 "ASSIGNMENT_FILE": self._file(name, "assignment"),
@@ -118,7 +120,7 @@ class LocalBackend:
             }
             process = await asyncio.create_subprocess_exec(
                 # -P keeps a file in the user's working directory from shadowing a library.
-                *(sys.executable, "-P", "-m", "finetune_worker.agent"),
+                *(sys.executable, "-P", "-m", module),
                 env=os.environ | {f"FINETUNE_{key}": str(value) for key, value in settings.items()},
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
@@ -128,7 +130,7 @@ class LocalBackend:
                 start_new_session=True,
             )
             return _AgentProcess(
-                process, listener.getsockname()[1], asyncio.create_task(self._relay(process)), ("wait", 0)
+                process, listener.getsockname()[1], asyncio.create_task(self._relay(process)), assignment
             )
 
     async def _relay(self, process: asyncio.subprocess.Process) -> None:
@@ -153,8 +155,9 @@ async def _kill_and_wait(agent: _AgentProcess) -> None:
 
 
 def _worker(name: str, agent: _AgentProcess) -> Worker:
-    code = agent.process.returncode
+    code, assignment = agent.process.returncode, agent.assignment
     if code is None:
-        return Worker(name, "running", _LOOPBACK, assigned=agent.assigned)
+        assigned, servers = (assignment.order, assignment.attempt), assignment.rollout_servers
+        return Worker(name, "running", _LOOPBACK, agent_port=agent.port, assigned=assigned, assigned_servers=servers)
     description = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
     return Worker(name, "exited", exit_code=128 - code if code < 0 else code, exit_description=description)

@@ -6,4 +6,5 @@ because the status is the operator's only persistent state.
 
 A worker is one pod, or one local process, that runs a node agent. An attempt is one process group from its start to its
 end, and its members are the workers that take part in it. The first member is the attempt's leader and runs rank 0.
+A rollout pod is observed and ordered as a worker is, but is never a member.
 """

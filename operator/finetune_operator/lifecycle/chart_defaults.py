@@ -1,8 +1,9 @@
 """Lets a corrected chart reach the jobs that it holds up, and leaves alone the pods that work."""
 
+from finetune_api.base import digest_of
 from finetune_api.job import FineTuneJob
 from finetune_api.status import Status
-from finetune_operator.lifecycle import failure_policy, replicas
+from finetune_operator.lifecycle import failure_policy, replicas, roles
 from finetune_operator.lifecycle.decision import Event
 from finetune_operator.lifecycle.observed import QUEUED, ObservedState
 
@@ -23,10 +24,23 @@ def follow(job: FineTuneJob, status: Status, observed: ObservedState) -> list[Ev
     return [_CHANGED] if update(job, status, observed) and not is_edited else []
 
 
+def follow_for_rollout_pods(job: FineTuneJob, status: Status, observed: ObservedState) -> None:
+    """Does the same for rollout pods, also during an attempt, which may be waiting for just these."""
+    image = observed.vllm_image if job.spec.rollouts.engine == "vllm" and not job.spec.rollouts.image else None
+    # Within a pod group, Kueue lets a replacement differ in its image but not in where it may run.
+    digest = digest_of({"defaults": None if job.queue else observed.chart_defaults, "image": image})
+    slots = roles.rollout_slots(status)
+    outdated = [slot.name for slot in slots if slot.chart_defaults not in (None, digest) and not slot.sampler_port]
+    blockers = {name: observed.workers[name].blocker for name in outdated if name in observed.workers}
+    replicas.replace(job, status, [name for name, blocker in blockers.items() if blocker and blocker.reason != QUEUED])
+    for slot in slots:
+        slot.chart_defaults = slot.chart_defaults or digest
+
+
 def _start_afresh(job: FineTuneJob, status: Status, observed: ObservedState) -> bool:
     """A job that has finished no step has no reason to keep anything, so it also takes the new default image."""
     lifecycle = status.lifecycle
-    has_pods = any(name in observed.workers for name in lifecycle.roster)
+    has_pods = any(name in observed.workers for name in roles.replica_names(status))
     has_new_defaults = lifecycle.chart_defaults != observed.chart_defaults
     # Every upgrade brings a new image, which is not worth a job's place in its queue.
     blockers = filter(None, map(observed.blocker_of, lifecycle.roster))

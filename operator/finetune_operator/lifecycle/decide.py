@@ -17,6 +17,10 @@ from finetune_operator.lifecycle import (
     pod_groups,
     progress,
     replicas,
+    roles,
+    rollout_failures,
+    rollout_readiness,
+    rollout_replicas,
     sizing,
     summary,
     termination,
@@ -40,6 +44,7 @@ def decide(job: FineTuneJob, observed: ObservedState, now: datetime) -> Decision
     if not phases.is_finished(status):
         status.worker_image = status.worker_image or observed.default_image
         events += progress.record_reports(job, status, observed, now)
+        events += rollout_failures.supervise(job, status, observed, now)
         events += _supervise_attempt(job, status, observed, now)
     unmet = _unmet_precondition(job, status, observed, now)
     if unmet and unmet.kind == "Invalid":
@@ -48,12 +53,15 @@ def decide(job: FineTuneJob, observed: ObservedState, now: datetime) -> Decision
         replicas.scale_to_zero(status)
     else:
         events += chart_defaults.follow(job, status, observed)
-        has_enough_nodes = sizing.has_enough_nodes(job, status, observed)
+        has_enough_nodes = gang.has_enough_nodes(job, status, observed)
         replicas.replace(job, status, node_exclusion.lift_for_unschedulable(status, observed, has_enough_nodes, now))
         replicas.sync(job, status, observed, now)
+        rollout_replicas.sync(job, status, now)
+        chart_defaults.follow_for_rollout_pods(job, status, observed)
         events += gang.release_if_timed_out(job, status, observed, now)
         events += _start_attempt(job, status, observed, now)
         deadlines.track_queued_time(job, status, observed, now)
+    events += rollout_readiness.update(status, observed)
     events += phases.update_phase(job, status, observed, unmet, now)
     progress.track_suspended_time(status, now)
     status.summary = summary.summarize(status)
@@ -73,7 +81,10 @@ def _handle_edit(job: FineTuneJob, status: Status) -> None:
     if status.phase != "Succeeded":
         failure_policy.reset_backoff(status)
         status.lifecycle.suspects = []
+    if status.lifecycle.rollouts:
+        status.lifecycle.rollouts.failure = None
     if status.phase == "Failed":
+        status.lifecycle.revivals += 1
         status.phase, status.lifecycle.setback, status.conditions = "Pending", None, []
 
 
@@ -84,6 +95,7 @@ def _unmet_precondition(job: FineTuneJob, status: Status, observed: ObservedStat
     return (
         deadlines.deadline_exceeded(job, status, now)
         or validation.invalid_spec(job)
+        or rollout_failures.job_failure(status)
         or parent_job.resolve(job, status, observed)
         or parent_job.resolve_continued(job, status, observed)
         or observed.unmet_precondition
@@ -95,12 +107,13 @@ def _supervise_attempt(job: FineTuneJob, status: Status, observed: ObservedState
     if not (group := status.lifecycle.group):
         return _handle_idle_exits(job, status, observed, now)
     if termination.has_succeeded(job, status, observed):
-        status.phase, status.lifecycle.group, status.lifecycle.setback = "Succeeded", None, None
+        status.phase, status.lifecycle.setback = "Succeeded", None
+        status.lifecycle.group = status.episode_port = None
         return []
     ended = termination.terminate_if_needed(job, status, observed, now)
     if not ended:
         return _handle_idle_exits(job, status, observed, now)
-    status.lifecycle.group = None
+    status.lifecycle.group = status.episode_port = None
     events = out_of_memory.step_down(job, status, group, ended.cause) or failure_policy.apply(
         job, status, ended.cause, now
     )
@@ -138,7 +151,7 @@ def _handle_idle_exits(job: FineTuneJob, status: Status, observed: ObservedState
 
 def _start_attempt(job: FineTuneJob, status: Status, observed: ObservedState, now: datetime) -> list[Event]:
     lifecycle = status.lifecycle
-    if lifecycle.group or failure_policy.is_backing_off(status, now):
+    if lifecycle.group or failure_policy.is_backing_off(status, now) or roles.lacks_rollout_pod(status, observed):
         return []
     if not (members := sizing.next_members(job, status, observed, now)):
         return []
@@ -169,6 +182,8 @@ def _requeue_at(job: FineTuneJob, status: Status, observed: ObservedState, now: 
         deadlines.deadline_at(job, status),
         deadlines.expires_at(job, status),
         lifecycle.group and lifecycle.group.deadline,
+        *(slot.retry_at for slot in roles.rollout_slots(status)),
+        *map(rollout_failures.report_due_at, observed.workers.values()),
         *(worker.deletion_timestamp or node_exclusion.lift_at(worker) for worker in observed.workers.values()),
     ]
     return min((time for time in times if time and time > now), default=None)

@@ -6,6 +6,7 @@ from finetune_api.job import FineTuneJob
 from finetune_api.status import Cause, Status
 from finetune_operator.lifecycle.decision import Event
 from finetune_operator.lifecycle.member_state import is_node_pressure
+from finetune_operator.lifecycle.roles import rollout_slots
 
 # A job restarts at once after this many preemptions in a row without a new checkpoint. After more, it backs off.
 PREEMPTIONS_BEFORE_BACKOFF = 5
@@ -23,23 +24,23 @@ def apply(job: FineTuneJob, status: Status, cause: Cause, now: datetime) -> list
             return _fail(status, cause)
         case "Waiting":
             lifecycle.waits += 1
-            lifecycle.retry_at = now + _backoff(lifecycle.waits, _MAX_WAITING_BACKOFF_SECONDS)
+            lifecycle.retry_at = now + backoff(lifecycle.waits, is_wait=True)
         case "Preemption":
             status.preemptions += 1
             lifecycle.fruitless_preemptions += 1
             if is_node_pressure(cause):
                 # The job itself may be what fills the node, so a restart at once would only repeat the eviction.
-                lifecycle.retry_at = now + _backoff(lifecycle.fruitless_preemptions - 1, _MAX_BACKOFF_SECONDS)
+                lifecycle.retry_at = now + backoff(lifecycle.fruitless_preemptions - 1)
             elif (excess := lifecycle.fruitless_preemptions - PREEMPTIONS_BEFORE_BACKOFF) > 0:
-                lifecycle.retry_at = now + _backoff(excess, _MAX_BACKOFF_SECONDS)
+                lifecycle.retry_at = now + backoff(excess)
                 cause = _no_progress(cause, lifecycle.fruitless_preemptions)
         case "Failure":
             status.failures += 1
             status.consecutive_failures += 1
             if status.consecutive_failures > job.spec.failure_policy.max_failures:
-                return _fail(status, _max_failures_exceeded(cause, status.consecutive_failures))
+                return _fail(status, max_failures_exceeded(cause, status.consecutive_failures))
             if status.consecutive_failures > 1:
-                lifecycle.retry_at = now + _backoff(status.consecutive_failures - 1, _MAX_BACKOFF_SECONDS)
+                lifecycle.retry_at = now + backoff(status.consecutive_failures - 1)
     lifecycle.setback = cause
     return [Event(cause.reason, cause.message, warning=True)]
 
@@ -48,14 +49,16 @@ def reset_backoff(status: Status) -> None:
     """Clears the backoff and the consecutive counts, which predict nothing after a new checkpoint or an edit."""
     status.consecutive_failures = status.lifecycle.fruitless_preemptions = status.lifecycle.waits = 0
     status.lifecycle.retry_at = None
+    for slot in rollout_slots(status):
+        slot.failures, slot.interruptions, slot.retry_at = 0, 0, None
 
 
 def is_backing_off(status: Status, now: datetime) -> bool:
     return status.lifecycle.retry_at is not None and now < status.lifecycle.retry_at
 
 
-def _backoff(count: int, max_seconds: int) -> timedelta:
-    return timedelta(seconds=min(2**count, max_seconds))
+def backoff(count: int, is_wait: bool = False) -> timedelta:
+    return timedelta(seconds=min(2**count, _MAX_WAITING_BACKOFF_SECONDS if is_wait else _MAX_BACKOFF_SECONDS))
 
 
 def _fail(status: Status, cause: Cause) -> list[Event]:
@@ -71,7 +74,7 @@ def _no_progress(cause: Cause, attempts: int) -> Cause:
     return Cause(kind=cause.kind, reason="NoProgress", message=message)
 
 
-def _max_failures_exceeded(cause: Cause, failures: int) -> Cause:
+def max_failures_exceeded(cause: Cause, failures: int) -> Cause:
     message = (
         f"{cause.message.rstrip('.')}. That is failure {failures} in a row, more than failurePolicy.maxFailures allows."
     )

@@ -6,10 +6,11 @@ from datetime import datetime
 from signal import SIGTERM
 from typing import Literal
 
-from finetune_api.messages import Outcome, Report
+from finetune_api.messages import WAITING_FOR_AGENT, WAITING_FOR_ROLLOUTS, Outcome, Report
 from finetune_api.status import Cause
 from finetune_operator.lifecycle.observed import DISK_PRESSURE, NODE_PRESSURE, ObservedState, Worker
 from finetune_operator.lifecycle.out_of_memory import OUT_OF_MEMORY
+from finetune_operator.lifecycle.roles import settings_of, title
 
 # This reason is provisional. The kubelet signals a pod first, and only after the exit does it report that it evicted
 # the pod for using too much of the node, which is a failure and not a preemption.
@@ -79,36 +80,46 @@ class MemberState:
         if self.outcome and self.outcome.kind == "Succeeded":
             return []
         # A wait for storage counts as a cause, so that the peers which timed out on it do not make it a hang.
-        outcomes = (self.outcome, self.report.run.waiting) if self.report and self.outcome else ()
-        reported = [self._cause_of(outcome) for outcome in outcomes if outcome and outcome.kind in _CAUSE_KINDS]
+        waiting = self.report.run.waiting if self.report and self.outcome else None
+        outcomes = (self.outcome, None if waiting and is_wait_for_episodes(waiting) else waiting)
+        reported = [
+            self.failure(cause.reason, cause.message) if cause.kind == "Failure" else cause
+            for cause in filter(None, map(reported_cause, outcomes))
+        ]
         return [self.shutdown_cause, *reported] if self.shutdown_cause else reported
 
     def failure(self, reason: str, message: str) -> Cause:
         """Returns a failure whose message names this member and its node."""
         return Cause(kind="Failure", reason=reason, message=f"{message} Its worker is {self.name_and_node}.")
 
-    def _cause_of(self, outcome: Outcome) -> Cause:
-        if outcome.kind == "Failed":
-            return self.failure(outcome.reason, outcome.message)
-        return Cause(kind=_CAUSE_KINDS[outcome.kind], reason=outcome.reason, message=outcome.message)
+
+def reported_cause(outcome: Outcome | None) -> Cause | None:
+    if not outcome or outcome.kind not in _CAUSE_KINDS:
+        return None
+    return Cause(kind=_CAUSE_KINDS[outcome.kind], reason=outcome.reason, message=outcome.message)
+
+
+def is_wait_for_episodes(waiting: Outcome) -> bool:
+    """Such a wait is no fault of the attempt's, and so never explains its end."""
+    return waiting.reason in (WAITING_FOR_AGENT, WAITING_FOR_ROLLOUTS)
 
 
 def shutdown_cause(name: str, observed: ObservedState) -> Cause | None:
     """Returns why the named worker is gone or is shutting down, or None if it is neither."""
     worker, report = observed.workers.get(name), observed.reports.get(name)
     if worker and worker.disruption:
-        return _with_disk_advice(worker.disruption, report)
+        return _with_disk_advice(name, worker.disruption, report)
     if worker and worker.is_lost:
-        message = f"Worker {name} lost its node: {worker.node} is down or cut off."
+        message = f"{title(name)} lost its node: {worker.node} is down or cut off."
         return Cause(kind="Preemption", reason="NodeLost", message=message)
     if not worker or worker.deletion_timestamp:
-        return Cause(kind="Preemption", reason="Preempted", message=f"Worker {name} was deleted.")
+        return Cause(kind="Preemption", reason="Preempted", message=f"{title(name)} was deleted.")
     # The exit code counts too, because a node agent that is terminated while it starts leaves no report.
     if (report and report.terminating) or worker.exit_code == 128 + SIGTERM:
-        return Cause(kind="Preemption", reason=TERMINATED, message=f"Worker {name} was told to terminate.")
+        return Cause(kind="Preemption", reason=TERMINATED, message=f"{title(name)} was told to terminate.")
     if worker.state == "exited":
         reason = OUT_OF_MEMORY if worker.oom_killed else "WorkerExited"
-        return Cause(kind="Failure", reason=reason, message=f"Worker {name} {worker.exit_description}.")
+        return Cause(kind="Failure", reason=reason, message=f"{title(name)} {worker.exit_description}.")
     return None
 
 
@@ -116,15 +127,15 @@ def is_node_pressure(cause: Cause) -> bool:
     return cause.reason in (DISK_PRESSURE, NODE_PRESSURE)
 
 
-def _with_disk_advice(cause: Cause, report: Report | None) -> Cause:
+def _with_disk_advice(name: str, cause: Cause, report: Report | None) -> Cause:
     is_over_own_limit = cause.reason == "Evicted" and ("ephemeral" in cause.message or "EmptyDir" in cause.message)
     if cause.reason != DISK_PRESSURE and not is_over_own_limit:
         return cause
     size = report.run.download_mebibytes if report else None
     need = f"The model's files need about {math.ceil(size / 1024)}Gi" if size else "Downloaded models are kept"
     advice = (
-        f"{need} on the node's disk. Request room for that as ephemeral-storage in workers.resources, or keep the "
-        "model on a claim, with model.path or the chart's worker.modelCache."
+        f"{need} on the node's disk. Request room for that as ephemeral-storage in {settings_of(name)}.resources, "
+        "or keep the model on a claim, with model.path or the chart's worker.modelCache."
     )
     return cause.model_copy(update={"message": f"{cause.message} {advice}"})
 

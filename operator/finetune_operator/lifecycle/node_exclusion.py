@@ -9,6 +9,7 @@ from finetune_api.status import Cause, Status, Suspect
 from finetune_operator.lifecycle.decision import Event
 from finetune_operator.lifecycle.observed import DISK_PRESSURE, NODE_PRESSURE, ObservedState, Worker
 from finetune_operator.lifecycle.out_of_memory import OUT_OF_MEMORY
+from finetune_operator.lifecycle.roles import replica_names
 
 # With the default maxFailures, this threshold leaves one try on another node.
 FAILURES_BEFORE_EXCLUSION = 3
@@ -69,7 +70,7 @@ def lift_at(worker: Worker) -> datetime | None:
 
 def lift_for_unschedulable(status: Status, observed: ObservedState, has_enough_nodes: bool, now: datetime) -> list[str]:
     """Lifts the exclusions that have kept a pod unschedulable for too long, and returns the pods to be replaced."""
-    workers = [observed.workers[name] for name in status.lifecycle.roster if name in observed.workers]
+    workers = [observed.workers[name] for name in replica_names(status) if name in observed.workers]
     stuck = [worker for worker in workers if (time := lift_at(worker)) and now >= time]
     # If an elastic job can train as it is, a node without GPUs would only interrupt it again and again.
     still_excluded = {

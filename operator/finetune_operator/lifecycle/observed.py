@@ -7,7 +7,7 @@ from typing import Literal
 
 from finetune_api.gpus import Gpus
 from finetune_api.job import FineTuneJob
-from finetune_api.messages import Report
+from finetune_api.messages import AGENT_PORT, Report, RolloutServer
 from finetune_api.status import Cause
 
 UNREACHABLE = "AgentUnreachable"
@@ -59,6 +59,14 @@ class Worker:
     has_kueue_finalizer: bool = False
     # Kueue still counts the pod towards its group's size, so it would delete a replacement as an excess pod.
     counts_in_pod_group: bool = True
+    agent_port: int = AGENT_PORT
+    # The worker's current assignment lists these rollout pods, as only a leader's does.
+    assigned_servers: list[RolloutServer] | None = None
+    # A rollout pod's sampler has a container of its own, which has ended for this cause.
+    sampler_exit: Cause | None = None
+
+    def address_with(self, port: int) -> str:
+        return f"[{self.address}]:{port}" if ":" in str(self.address) else f"{self.address}:{port}"
 
     @property
     def is_unreachable(self) -> bool:
@@ -104,6 +112,8 @@ class ObservedState:
     # These node agents have not answered for so many seconds. Only time counts in which the operator's own network was
     # not the cause: the node agent's host accepted connections, or another of the job's node agents answered.
     silences: Mapping[str, float] = field(default_factory=dict)
+    # The chart would now give this image to a container of vLLM.
+    vllm_image: str | None = None
 
     def is_silent(self, name: str, job: FineTuneJob, longer_by: float = 0) -> bool:
         """Whether the worker has been frozen or cut off for the hang timeout, which its node agent cannot report."""

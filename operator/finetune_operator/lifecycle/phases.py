@@ -3,10 +3,11 @@
 from datetime import datetime
 
 from finetune_api.job import FineTuneJob
-from finetune_api.messages import Outcome
+from finetune_api.messages import WAITING_FOR_AGENT, Outcome
 from finetune_api.status import Cause, Condition, Group, Output, Phase, Status
+from finetune_operator.lifecycle import roles, rollout_readiness
 from finetune_operator.lifecycle.decision import Event
-from finetune_operator.lifecycle.member_state import GPU_UNAVAILABLE
+from finetune_operator.lifecycle.member_state import GPU_UNAVAILABLE, is_wait_for_episodes
 from finetune_operator.lifecycle.observed import CHANGE_REFUSED, ObservedState
 from finetune_operator.lifecycle.progress import leader_report, member_reports
 
@@ -19,7 +20,16 @@ _CONDITIONS = {
     "Failed": ("Failed",),
 }
 # A change to one of these reasons emits an event here. Other changes get theirs from the policy that decides them.
-_EVENT_REASONS = ("Training", "Suspending", "Regrouping", "Growing", "WaitingForJob", "Suspended", "Finished")
+_EVENT_REASONS = (
+    "Training",
+    "Suspending",
+    "Regrouping",
+    "Growing",
+    "Releasing",
+    "WaitingForJob",
+    "Suspended",
+    "Finished",
+)
 
 PhaseReasonMessage = tuple[Phase, str, str]
 
@@ -53,7 +63,7 @@ def update_phase(
     blockers = (
         observed.unmet_precondition,
         observed.blocker,
-        _first_blocker(status.lifecycle.roster, observed),
+        _first_blocker(roles.replica_names(status), observed),
         _waiting_rank(job, status, observed),
     )
     is_blocked = any(blocker and blocker.reason == reason for blocker in blockers)
@@ -97,6 +107,7 @@ def _job_phase(
         unmet_precondition
         or _unschedulable_after_gpu_failure(status, observed)
         or _first_blocker(lifecycle.roster, observed)
+        or (rollout_readiness.trouble(status, observed) if roles.lacks_rollout_pod(status, observed) else None)
         or lifecycle.setback
     ):
         return "Recovering" if lifecycle.setback and _has_run(status) else "Pending", delay.reason, delay.message
@@ -108,10 +119,10 @@ def _job_phase(
 def _phase_during_attempt(
     job: FineTuneJob, status: Status, group: Group, observed: ObservedState
 ) -> PhaseReasonMessage:
-    report, setback = leader_report(job, status, observed), status.lifecycle.setback
+    report = leader_report(job, status, observed)
     reported_stage = report.run.stage if report else "Loading"
-    not_training: Phase = "Recovering" if _has_run(status) else "Starting"
-    if waiting := _waiting_rank(job, status, observed):
+    not_training, waiting = _phase_without_steps(status), _waiting_rank(job, status, observed)
+    if waiting and not is_wait_for_episodes(waiting):
         return not_training, waiting.reason, waiting.message
     if observed.blocker and observed.blocker.reason == CHANGE_REFUSED:
         return status.phase if group.resumed else not_training, observed.blocker.reason, observed.blocker.message
@@ -126,8 +137,23 @@ def _phase_during_attempt(
     if report is None and status.phase == "Running" and group.resumed:
         # The operator has just started and has no report from the attempt's leader yet, so the status stays as it is.
         return "Running", str(status.reason), str(status.message)
+    return _phase_of_healthy_attempt(job, status, group, observed)
+
+
+def _phase_of_healthy_attempt(
+    job: FineTuneJob, status: Status, group: Group, observed: ObservedState
+) -> PhaseReasonMessage:
+    report, setback = leader_report(job, status, observed), status.lifecycle.setback
+    reported_stage = report.run.stage if report else "Loading"
+    not_training, waiting = _phase_without_steps(status), _waiting_rank(job, status, observed)
+    if waiting and waiting.reason == WAITING_FOR_AGENT:
+        # The job has done its part and is Ready, which is what a script waits for before it connects.
+        return "Running", waiting.reason, waiting.message
+    if waiting:
+        cause = rollout_readiness.hold_up(status, observed)
+        return not_training, waiting.reason, f"{waiting.message} {cause.message}" if cause else waiting.message
     if reported_stage == "Training":
-        missing = _first_blocker(status.lifecycle.roster, observed)
+        missing = _first_blocker(status.lifecycle.roster, observed) or rollout_readiness.trouble(status, observed)
         why = f" {missing.message}" if missing else ""
         device = f" ({status.device})" if status.device else ""
         return "Running", "Training", f"Training with {status.strategy} on {describe_size(status, group)}{device}.{why}"
@@ -152,6 +178,10 @@ def _suspended_message(status: Status) -> str:
     if reached > saved:
         return f"Stopped before step {reached} could be saved, so the job will go on from step {saved}."
     return f"Stopped after step {saved}, which is saved." if saved else "Stopped before the first step."
+
+
+def _phase_without_steps(status: Status) -> Phase:
+    return "Recovering" if _has_run(status) else "Starting"
 
 
 def _has_run(status: Status) -> bool:

@@ -50,6 +50,7 @@ def record_reports(job: FineTuneJob, status: Status, observed: ObservedState, no
     for name in ("run_id", "strategy", "device", "data", "progress", "evaluation", "output"):
         if (value := getattr(run, name)) is not None:
             setattr(status, name, value)
+    status.episode_port = None if report.outcome else run.episode_port
     if run.tokens is not None:
         status.usage.tokens = run.tokens
     _update_goodput(status, run)

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from finetune_api.job import FineTuneJob
+from finetune_api.spec import ROLLOUT_POD_FIELDS
 from finetune_api.status import Cause, Status
-from finetune_operator.lifecycle import pod_groups
+from finetune_operator.lifecycle import pod_groups, roles
 from finetune_operator.lifecycle.member_state import is_node_pressure, shutdown_cause
 from finetune_operator.lifecycle.observed import ObservedState, Worker
 
@@ -20,6 +21,9 @@ def pod_template_hash(job: FineTuneJob, status: Status) -> str:
     pod = spec.workers.digest({"profile", "image", "resources", "env", "env_from", "pod_template"})
     parts = [pod, spec.digest({"storage"}), str(spec.failure_policy.grace_period_seconds)]
     parts += [f"queue={job.queue}*{spec.workers.nodes}"] if job.queue else []
+    if job.queue and spec.rollout_replicas:
+        # A pod group's roles and their counts are fixed, so a change of the rollout pods needs a new group.
+        parts.append(f"rollouts={spec.rollouts.digest({'replicas', 'engine', *ROLLOUT_POD_FIELDS})}")
     parts += [f"parent={parent.claim_name}" for parent in parents if parent and parent.claim_name]
     return "-".join(parts)
 
@@ -33,14 +37,14 @@ def attempt_is_outdated(job: FineTuneJob, status: Status) -> bool:
 
 def scale_to_zero(status: Status) -> None:
     lifecycle = status.lifecycle
-    lifecycle.roster = []
+    lifecycle.roster, lifecycle.rollouts = [], None
     lifecycle.pod_group = lifecycle.settled_at = lifecycle.short_since = None
     lifecycle.active_since = lifecycle.queued_since = None
 
 
 def replace_all(status: Status) -> None:
     """Between attempts, has the next `sync` replace every replica, in a new pod group if the job has one."""
-    status.lifecycle.shape = None
+    status.lifecycle.shape = status.lifecycle.rollouts = None
 
 
 def sync(job: FineTuneJob, status: Status, observed: ObservedState, now: datetime) -> None:
@@ -81,14 +85,20 @@ def name_prefix(job: FineTuneJob) -> str:
 
 
 def replace(job: FineTuneJob, status: Status, names: Iterable[str]) -> None:
-    """Gives the replica indexes of the named workers to new workers, under names that were never used."""
+    """Gives the replica indexes of the named pods, of either role, to new pods under names that were never used."""
     lifecycle = status.lifecycle
-    if outgoing := set(names) & set(lifecycle.roster):
-        lifecycle.incarnation += 1
-        lifecycle.roster = [
-            f"{name_prefix(job)}-{index}-{lifecycle.incarnation}" if name in outgoing else name
-            for index, name in enumerate(lifecycle.roster)
-        ]
+    if not (outgoing := set(names) & set(roles.replica_names(status))):
+        return
+    lifecycle.incarnation += 1
+    lifecycle.roster = [
+        f"{name_prefix(job)}-{index}-{lifecycle.incarnation}" if name in outgoing else name
+        for index, name in enumerate(lifecycle.roster)
+    ]
+    for index, slot in enumerate(roles.rollout_slots(status)):
+        if slot.name in outgoing:
+            slot.name = f"{name_prefix(job)}-{roles.ROLLOUT_INDEX_PREFIX}{index}-{lifecycle.incarnation}"
+            slot.is_ready = slot.has_ended = False
+            slot.sampler_port = slot.chart_defaults = slot.retry_at = None
 
 
 def idle_exits(status: Status, observed: ObservedState) -> list[tuple[Worker, Cause]]:

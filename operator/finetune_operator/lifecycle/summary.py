@@ -1,5 +1,6 @@
 """Words a job's progress for `kubectl get`, whose columns can show a field but cannot join or round any."""
 
+from finetune_api.messages import WAITING_FOR_AGENT
 from finetune_api.status import Status, Summary
 
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
@@ -8,7 +9,9 @@ _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 def summarize(status: Status) -> Summary | None:
     if not (progress := status.progress):
         return None
-    is_training = status.phase == "Running" and progress.step < progress.total_steps
+    is_training = (
+        status.phase == "Running" and status.reason != WAITING_FOR_AGENT and progress.step < progress.total_steps
+    )
     return Summary(
         step=f"{progress.step}/{progress.total_steps}",
         loss=None if progress.loss is None else f"{progress.loss:.4g}",

@@ -6,7 +6,17 @@ from typing import Literal
 
 from finetune_api.job import FineTuneJob
 from finetune_api.status import Cause, Group, Status
-from finetune_operator.lifecycle import deadlines, handover, phases, replicas, sizing, validation
+from finetune_operator.lifecycle import (
+    deadlines,
+    gang,
+    handover,
+    phases,
+    pod_groups,
+    replicas,
+    rollout_failures,
+    sizing,
+    validation,
+)
 from finetune_operator.lifecycle.member_state import GPU_UNAVAILABLE, TERMINATED, MemberState
 from finetune_operator.lifecycle.observed import ObservedState
 from finetune_operator.lifecycle.progress import leader_report
@@ -50,7 +60,7 @@ def terminate_if_needed(job: FineTuneJob, status: Status, observed: ObservedStat
     members = [MemberState.of(name, status.attempt, observed, now) for name in group.members]
     is_outdated = replicas.attempt_is_outdated(job, status)
     fatal = deadlines.deadline_exceeded(job, status, now) or validation.invalid_spec(job)
-    request = fatal or _user_request(job, is_outdated) or sizing.scale_up_request(job, status, observed, now)
+    request = fatal or _user_request(job, is_outdated) or _policy_request(job, status, observed, now)
     recorded = group.cause if group.cause and group.cause.reason != TERMINATED else None
     if recorded and recorded.reason == deadlines.DEADLINE_EXCEEDED and not fatal:
         # The deadline was extended while the attempt was draining, so the job restarts as after any edit.
@@ -90,6 +100,15 @@ def _user_request(job: FineTuneJob, is_outdated: bool) -> Cause | None:
     if is_outdated:
         return Cause(kind="Requested", reason="Regrouping", message="The spec was edited: saving, to go on under it.")
     return None
+
+
+def _policy_request(job: FineTuneJob, status: Status, observed: ObservedState, now: datetime) -> Cause | None:
+    return (
+        rollout_failures.stop_request(status)
+        or gang.stop_request(status, observed, now)
+        or pod_groups.stop_request(status, observed, now)
+        or sizing.scale_up_request(job, status, observed, now)
+    )
 
 
 def _silence_cause(job: FineTuneJob, member: MemberState) -> Cause:

@@ -32,11 +32,18 @@ def invalid_spec(job: FineTuneJob) -> Cause | None:
         message = problem
     elif (size := len(json.dumps(assigned_spec(job), ensure_ascii=False).encode())) > MAX_SPEC_BYTES:
         message = f"The spec takes {size} bytes without its workers, and the limit is {MAX_SPEC_BYTES}. Shorten it."
-    elif (copied := (size + len(workers.to_json())) * workers.nodes) > _MAX_COPIED_BYTES:
+    elif (copied := _copied_bytes(job, size)) > _MAX_COPIED_BYTES:
+        pods = "workers.nodes and rollouts.replicas" if job.spec.rollout_replicas else "workers.nodes"
         message = (
-            f"The spec times workers.nodes takes {copied} bytes, and the limit is {_MAX_COPIED_BYTES}. "
+            f"The spec times {pods} takes {copied} bytes, and the limit is {_MAX_COPIED_BYTES}. "
             "Move large values to a ConfigMap or a Secret."
         )
     else:
         return None
     return Cause(kind="Invalid", reason=INVALID_SPEC, message=message)
+
+
+def _copied_bytes(job: FineTuneJob, assigned_bytes: int) -> int:
+    spec = job.spec
+    in_worker = assigned_bytes + len(spec.workers.to_json())
+    return in_worker * spec.workers.nodes + (in_worker + len(spec.rollouts.to_json())) * spec.rollout_replicas

@@ -11,6 +11,8 @@ Manifest = dict[str, Any]
 
 JOB_NAME_LABEL = f"{GROUP}/job-name"
 JOB_UID_LABEL = f"{GROUP}/job-uid"
+# Only rollout pods have this label.
+ROLE_LABEL, ROLLOUT_ROLE = f"{GROUP}/role", "rollout"
 EXCLUDED_NODES_ANNOTATION = f"{GROUP}/avoids"
 CONTAINER = WORKER_CONTAINER
 STORAGE_PATH = "/storage"

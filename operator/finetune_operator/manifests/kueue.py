@@ -1,6 +1,7 @@
 """The labels, annotations and other names with which Kueue manages a group of plain pods."""
 
 from finetune_api.job import QUEUE_LABEL, FineTuneJob
+from finetune_operator.lifecycle import pod_groups
 from finetune_operator.manifests import Manifest
 
 GROUP_LABEL = "kueue.x-k8s.io/pod-group-name"
@@ -16,4 +17,4 @@ def group_metadata(job: FineTuneJob) -> Manifest:
     if not (group := job.status.lifecycle.pod_group):
         return {}
     labels = {name: value for name, value in job.metadata.labels.items() if name in (QUEUE_LABEL, _PRIORITY_LABEL)}
-    return {"labels": {**labels, GROUP_LABEL: group}, "annotations": {_SIZE_ANNOTATION: str(job.spec.workers.nodes)}}
+    return {"labels": {**labels, GROUP_LABEL: group}, "annotations": {_SIZE_ANNOTATION: str(pod_groups.size(job))}}

@@ -1,4 +1,4 @@
-"""What the chart, a profile and the job itself lay over a worker's pod, in that order."""
+"""What the chart, a profile and the job itself lay over a pod, in that order."""
 
 from functools import reduce
 
@@ -27,6 +27,23 @@ def overlays(job: FineTuneJob, platform: Platform) -> list[Manifest]:
     ]
 
 
+def rollout_overlays(job: FineTuneJob, platform: Platform) -> list[Manifest]:
+    """Returns all that comes before rollouts.podTemplate. The sampler's container is still the one called `worker`."""
+    workers, rollouts = job.spec.workers, job.spec.rollouts
+    defaults, profile = platform.worker_defaults, _profile(job, platform)
+    image = (rollouts.image if rollouts.engine == "builtin" else None) or workers.image
+    return [
+        _in_container(env=defaults.env),
+        defaults.pod_template,
+        _in_container(env=profile.env),
+        # A profile says where the cluster's GPUs are, but its resources are sized for training.
+        _without_resources(profile.pod_template),
+        _in_container(**{name: value for name, value in (("image", image), ("envFrom", workers.env_from)) if value}),
+        _in_container(env=[variable.to_dict() for variable in workers.env]),
+        _in_container(env=[variable.to_dict() for variable in rollouts.env], resources=rollouts.resources.to_dict()),
+    ]
+
+
 def profile_problem(job: FineTuneJob, platform: Platform) -> Cause | None:
     """Returns why the job cannot use its profile. The job waits, since a change of the chart may be the cure."""
     workers = job.spec.workers
@@ -49,6 +66,8 @@ def misspelt_quantity_in(job: FineTuneJob, platform: Platform) -> str | None:
     settings = {
         "workers.resources": workers.resources.to_dict(),
         "workers.podTemplate": workers.pod_template,
+        "rollouts.resources": job.spec.rollouts.resources.to_dict(),
+        "rollouts.podTemplate": job.spec.rollouts.pod_template,
         f"The chart's worker.profiles.{workers.profile}": profile.to_dict(),
         "The chart's worker.defaults.podTemplate": platform.worker_defaults.pod_template,
     }
@@ -57,6 +76,17 @@ def misspelt_quantity_in(job: FineTuneJob, platform: Platform) -> str | None:
 
 def _profile(job: FineTuneJob, platform: Platform) -> WorkerProfile:
     return platform.worker_profiles.get(job.spec.workers.profile or "") or WorkerProfile()
+
+
+def _without_resources(template: Manifest) -> Manifest:
+    containers = template.get("spec", {}).get("containers")
+    if not isinstance(containers, list):
+        return template
+    kept = [
+        {key: value for key, value in each.items() if key != "resources" or each.get("name") != CONTAINER}
+        for each in containers
+    ]
+    return template | {"spec": template["spec"] | {"containers": kept}}
 
 
 def _in_container(**fields: object) -> Manifest:

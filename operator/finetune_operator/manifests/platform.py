@@ -5,6 +5,8 @@ from typing import Any
 from finetune_api.base import Document, digest_of
 from finetune_operator.manifests import Manifest
 
+# The worker's flags and routes were checked against this version, which the chart names too.
+VLLM_IMAGE = "vllm/vllm-openai:v0.32.0"
 _POD_SETTINGS = {"worker_defaults", "model_cache_claim", "platform_assigns_uids"}
 
 
@@ -31,6 +33,7 @@ class Platform(Document):
     model_cache_claim: str | None = None
     # Admission gives each pod its uid and gid, as OpenShift does.
     platform_assigns_uids: bool = False
+    vllm_image: str = VLLM_IMAGE
     network_policy: NetworkRules = NetworkRules()
     # An operator that runs in a pod has this namespace and this service account.
     namespace: str | None = None

@@ -5,10 +5,13 @@ from functools import reduce
 from finetune_api.job import FineTuneJob
 from finetune_api.messages import AGENT_PORT, ASSIGNMENT_ANNOTATION
 from finetune_operator.lifecycle.decision import CreateWorker
+from finetune_operator.lifecycle.roles import is_rollout_pod, settings_of
 from finetune_operator.manifests import (
     CONTAINER,
     EXCLUDED_NODES_ANNOTATION,
     JOB_UID_LABEL,
+    ROLE_LABEL,
+    ROLLOUT_ROLE,
     STORAGE_PATH,
     Manifest,
     kueue,
@@ -34,30 +37,37 @@ class BadTemplate(Exception):
 
 
 def worker_pod(job: FineTuneJob, action: CreateWorker, platform: Platform) -> Manifest:
+    pod = reduce(merge, overlays(job, platform), base_pod(job, platform))
+    return finished_pod(pod, job, action, platform)
+
+
+def base_pod(job: FineTuneJob, platform: Platform) -> Manifest:
+    """Returns what the pods of both roles start from."""
     if problem := profile_problem(job, platform):
         raise BadTemplate(problem.message)
+    labels = inherited_labels(job.metadata.labels) | {"app.kubernetes.io/name": "finetune-worker"}
+    return {"metadata": {"labels": labels}, "spec": _pod_spec(job, platform)}
+
+
+def finished_pod(pod: Manifest, job: FineTuneJob, action: CreateWorker, platform: Platform) -> Manifest:
+    """Adds the fields that the lifecycle depends on. They are merged last, so that no template can change them."""
     owned = owned_by(job, action.name)
-    # The lifecycle depends on these fields, so they are merged last and no template can change them.
     fixed = {
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
             **owned,
+            "labels": owned["labels"] | {ROLE_LABEL: ROLLOUT_ROLE if is_rollout_pod(action.name) else None},
             "generateName": None,
             "annotations": {ASSIGNMENT_ANNOTATION: action.assignment.to_json(), EXCLUDED_NODES_ANNOTATION: None},
         },
         "spec": {"restartPolicy": "Never"},
     }
-    labels = inherited_labels(job.metadata.labels) | {"app.kubernetes.io/name": "finetune-worker"}
-    layers = [
-        {"metadata": {"labels": labels}, "spec": _pod_spec(job, platform)},
-        *overlays(job, platform),
-        {"metadata": kueue.group_metadata(job)},
-        fixed,
-    ]
-    pod = reduce(merge, layers)
+    pod = reduce(merge, [pod, {"metadata": kueue.group_metadata(job)}, fixed])
     pod["metadata"]["ownerReferences"] = owned["ownerReferences"]
-    _validate_and_clean(pod, platform)
+    template = f"{settings_of(action.name)}.podTemplate"
+    own_container(pod, CONTAINER, template)
+    _refuse_operators_account(pod, platform, template)
     # A pod with a nodeName gets no exclusions, or an excluded node would reject it again and again.
     return (
         _with_excluded_nodes(pod, action.excluded_nodes)
@@ -66,21 +76,22 @@ def worker_pod(job: FineTuneJob, action: CreateWorker, platform: Platform) -> Ma
     )
 
 
-def _validate_and_clean(pod: Manifest, platform: Platform) -> None:
-    spec = pod["spec"]
-    containers = spec.get("containers")
+def own_container(pod: Manifest, name: str, template: str) -> Manifest:
+    """Returns one of the operator's containers in the pod, after removing any restart policy that it has been given."""
+    containers = pod["spec"].get("containers") if isinstance(pod.get("spec"), dict) else None
     named = {c.get("name"): c for c in containers if isinstance(c, dict)} if isinstance(containers, list) else {}
-    if CONTAINER not in named:
-        raise BadTemplate(
-            f"workers.podTemplate: spec.containers has to be a list of named containers. Ours is called {CONTAINER}."
-        )
+    if name not in named:
+        raise BadTemplate(f"{template}: spec.containers has to be a list of named containers. Ours is called {name}.")
     for field in ("restartPolicy", "restartPolicyRules"):
-        named[CONTAINER].pop(field, None)
-    accounts = (spec.get("serviceAccountName"), spec.get("serviceAccount"))
+        named[name].pop(field, None)
+    return named[name]
+
+
+def _refuse_operators_account(pod: Manifest, platform: Platform, template: str) -> None:
+    accounts = (pod["spec"].get("serviceAccountName"), pod["spec"].get("serviceAccount"))
     if pod["metadata"]["namespace"] == platform.namespace and (platform.service_account or "") in accounts:
         raise BadTemplate(
-            f"workers.podTemplate: {platform.service_account} is the operator's service account. "
-            "Give the job one of its own."
+            f"{template}: {platform.service_account} is the operator's service account. Give the job one of its own."
         )
 
 

@@ -1,15 +1,19 @@
 """Reads a worker's observed state from its pod."""
 
 import re
+from collections import Counter
 from contextlib import suppress
 from datetime import datetime
 from typing import Literal
 
-from finetune_api.gpus import gpus_in
+from finetune_api.gpus import Gpus, gpus_in
 from finetune_api.job import QUEUE_LABEL
 from finetune_api.messages import ASSIGNMENT_ANNOTATION, Assignment, Report
+from finetune_api.rollout_pods import VLLM_CONTAINER
 from finetune_api.status import Cause
 from finetune_operator.lifecycle.observed import DISK_PRESSURE, NODE_PRESSURE, QUEUED, Worker
+from finetune_operator.lifecycle.out_of_memory import OUT_OF_MEMORY
+from finetune_operator.lifecycle.roles import is_rollout_pod, title
 from finetune_operator.manifests import CONTAINER, EXCLUDED_NODES_ANNOTATION, Manifest, kueue
 
 _NORMAL_WAITING_REASONS = ("ContainerCreating", "PodInitializing")
@@ -26,7 +30,7 @@ _DISRUPTIONS = {
 
 def worker_of(pod: Manifest) -> Worker:
     metadata, status = pod["metadata"], pod.get("status", {})
-    deleted_at = metadata.get("deletionTimestamp")
+    deleted_at, assignment = metadata.get("deletionTimestamp"), _assignment(metadata)
     return Worker(
         name=metadata["name"],
         state=_state(status),
@@ -36,18 +40,18 @@ def worker_of(pod: Manifest) -> Worker:
         created_at=datetime.fromisoformat(metadata["creationTimestamp"]),
         scheduled_at=_scheduled_at(pod),
         finished_at=_finished_at(status),
-        gpus=gpus_in(pod),
+        gpus=_gpus(pod),
         excluded_nodes=tuple(metadata.get("annotations", {}).get(EXCLUDED_NODES_ANNOTATION, "").split()),
-        assigned=_assigned(metadata),
+        assigned=(assignment.order, assignment.attempt) if assignment else ("", 0),
+        assigned_servers=assignment.rollout_servers if assignment else None,
         deletion_timestamp=datetime.fromisoformat(deleted_at) if deleted_at else None,
         disruption=_disruption(pod),
         blocker=_blocker(metadata, status),
         exit_code=_container_state(status).get("terminated", {}).get("exitCode"),
-        exit_description=_exit_description(status),
+        exit_description=_exit_description(metadata["name"], status),
+        sampler_exit=_sampler_exit(metadata["name"], status),
         oom_killed=_container_state(status).get("terminated", {}).get("reason") == "OOMKilled",
-        has_sidecar=any(
-            entry["name"] != CONTAINER and "running" in entry["state"] for entry in status.get("containerStatuses", ())
-        ),
+        has_sidecar=_has_sidecar(status),
         pod_group=_own_pod_group(metadata),
         has_kueue_finalizer=kueue.FINALIZER in metadata.get("finalizers", ()),
         counts_in_pod_group=status.get("phase") != "Failed" and not (deleted_at and "nodeName" not in pod["spec"]),
@@ -75,8 +79,20 @@ def _all_containers(status: Manifest) -> tuple[Manifest, ...]:
     return *status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())
 
 
-def _container_state(status: Manifest) -> Manifest:
-    return next((entry["state"] for entry in status.get("containerStatuses", ()) if entry["name"] == CONTAINER), {})
+def _container_state(status: Manifest, name: str = CONTAINER) -> Manifest:
+    return next((entry["state"] for entry in status.get("containerStatuses", ()) if entry["name"] == name), {})
+
+
+def _has_sidecar(status: Manifest) -> bool:
+    others = [entry["state"] for entry in status.get("containerStatuses", ()) if entry["name"] != CONTAINER]
+    # A container whose image is still being pulled keeps the pod on its node too.
+    may_start = status.get("phase") not in ("Succeeded", "Failed")
+    return any("running" in state or (may_start and "waiting" in state) for state in others)
+
+
+def _gpus(pod: Manifest) -> Gpus:
+    of_vllm = gpus_in(pod, name=VLLM_CONTAINER) if is_rollout_pod(pod["metadata"]["name"]) else {}
+    return dict(Counter(gpus_in(pod)) + Counter(of_vllm))
 
 
 def _state(status: Manifest) -> Literal["pending", "running", "exited"]:
@@ -106,11 +122,10 @@ def _own_pod_group(metadata: Manifest) -> str | None:
     return group if group and group.rpartition("-")[0] == metadata["name"].rsplit("-", 2)[0] else None
 
 
-def _assigned(metadata: Manifest) -> tuple[str, int]:
+def _assignment(metadata: Manifest) -> Assignment | None:
     with suppress(KeyError, ValueError):
-        assignment = Assignment.model_validate_json(metadata["annotations"][ASSIGNMENT_ANNOTATION])
-        return assignment.order, assignment.attempt
-    return "", 0
+        return Assignment.model_validate_json(metadata["annotations"][ASSIGNMENT_ANNOTATION])
+    return None
 
 
 def _condition(status: Manifest, name: str, value: str) -> Manifest | None:
@@ -131,18 +146,18 @@ def _disruption(pod: Manifest) -> Cause | None:
     if target and (pod["metadata"].get("deletionTimestamp") or _state(status) == "exited"):
         if shortage := _NODE_SHORTAGE.search(said := target.get("message") or status.get("message", "")):
             reason = NODE_PRESSURE if shortage[1] in ("memory", "pids") else DISK_PRESSURE
-            message = f"Worker {name} was evicted by its node: {said.strip()[:_QUOTED_CHARACTERS].rstrip('.')}."
+            message = f"{title(name)} was evicted by its node: {said.strip()[:_QUOTED_CHARACTERS].rstrip('.')}."
             return Cause(kind="Preemption", reason=reason, message=message)
         reason, what = _DISRUPTIONS.get(target.get("reason", ""), ("Preempted", "was stopped by its node"))
-        return Cause(kind="Preemption", reason=reason, message=f"Worker {name} {what}.")
+        return Cause(kind="Preemption", reason=reason, message=f"{title(name)} {what}.")
     if _condition(status, kueue.PREEMPTED_CONDITION, "True") and pod["metadata"].get("deletionTimestamp"):
-        return Cause(kind="Preemption", reason="Preempted", message=f"Worker {name} was stopped by Kueue.")
+        return Cause(kind="Preemption", reason="Preempted", message=f"{title(name)} was stopped by Kueue.")
     if status.get("phase") == "Failed" and status.get("message", "").startswith("Pod was rejected"):
-        message = f"Worker {name} was turned away by its node ({status.get('reason')}). {status['message']}"
+        message = f"{title(name)} was turned away by its node ({status.get('reason')}). {status['message']}"
         return Cause(kind="Waiting", reason="NodeRefused", message=message)
     # A node under pressure gives this reason for turning a pod away too, so that case comes first.
     if status.get("reason") == "Evicted":
-        message = f"Worker {name} was evicted for its own use of the node: {status.get('message', '').strip()}"
+        message = f"{title(name)} was evicted for its own use of the node: {status.get('message', '').strip()}"
         return Cause(kind="Failure", reason="Evicted", message=message)
     return None
 
@@ -160,15 +175,26 @@ def _blocker(metadata: Manifest, status: Manifest) -> Cause | None:
     if not problem:
         return None
     reason = problem.get("reason") or "Waiting"
-    return Cause(kind="Waiting", reason=reason, message=f"Worker {name} {what}: {problem.get('message', reason)}")
+    return Cause(kind="Waiting", reason=reason, message=f"{title(name)} {what}: {problem.get('message', reason)}")
 
 
-def _exit_description(status: Manifest) -> str:
-    ended = _container_state(status).get("terminated")
+def _sampler_exit(name: str, status: Manifest) -> Cause | None:
+    if not is_rollout_pod(name) or not (ended := _container_state(status, VLLM_CONTAINER).get("terminated")):
+        return None
+    reason = OUT_OF_MEMORY if ended.get("reason") == "OOMKilled" else "SamplerExited"
+    message = f"{title(name)}: its container {VLLM_CONTAINER} {_exit_description(name, status, VLLM_CONTAINER)}."
+    return Cause(kind="Failure", reason=reason, message=message)
+
+
+def _exit_description(name: str, status: Manifest, container: str = CONTAINER) -> str:
+    ended = _container_state(status, container).get("terminated")
     if not ended:
         return f"did not start ({status.get('message') or status.get('reason') or 'an init container failed'})"
     if ended.get("reason") == "OOMKilled":
-        return "went over its memory limit. Raise it in workers.resources, or shard the model with strategy.type"
+        cure = (
+            "rollouts.resources" if is_rollout_pod(name) else "workers.resources, or shard the model with strategy.type"
+        )
+        return f"went over its memory limit. Raise it in {cure}"
     if ended.get("reason") in ("StartError", "ContainerCannotRun"):
         return f"could not be started: {ended.get('message', '')[:500].rstrip('.')}"
     # The description never quotes the log, which may hold a secret or training text.
