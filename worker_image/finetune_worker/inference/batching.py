@@ -115,7 +115,7 @@ class BatchingSampler:
                 self._pauses -= 1
                 self._changed.notify_all()
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _run(self) -> None:
         try:
             if self._model.device.type == "cuda":
