@@ -4,10 +4,10 @@ import pytest
 
 from finetune_api.how import BUILT_IN_METRICS
 from finetune_worker.rollout.built_in_metrics import METRICS, Answer
-from finetune_worker.rollout.tool_call_parsing import ToolCall, tool_calls_in
 from finetune_worker.run.manifest import CheckpointName
 from finetune_worker.run.metrics import StepRecord
 from finetune_worker.run.retention import best_checkpoint
+from finetune_worker.serving.tool_call_parsing import ToolCall, tool_calls_in
 
 ARGUMENTS = '{"city": "Oslo", "days": 2}'
 CALL = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'

@@ -102,7 +102,12 @@ def test_a_stream_may_have_long_lines_and_gives_the_cached_tokens_of_its_usage()
     usage = {"choices": [], "usage": {"prompt_tokens_details": {"cached_tokens": 2}}}
     events = answer([5], None, prompt_token_ids=[100_000] * 100_000), answer([6, 7], "stop"), usage
     tokens = ask(streaming(*events), STREAMED)
-    assert (tokens.ids, tokens.logprobs, tokens.finish_reason, tokens.cached_tokens) == ([5, 6, 7], [-0.5] * 3, "stop", 2)
+    assert (tokens.ids, tokens.logprobs, tokens.finish_reason, tokens.cached_tokens) == (
+        [5, 6, 7],
+        [-0.5] * 3,
+        "stop",
+        2,
+    )
 
 
 @pytest.mark.parametrize(

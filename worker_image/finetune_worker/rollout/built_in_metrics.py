@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NoReturn
 
-from finetune_worker.rollout.tool_call_parsing import tool_calls_in
+from finetune_worker.serving.tool_call_parsing import tool_calls_in
 
 _NOT_JSON = object()
 
