@@ -60,7 +60,7 @@ def export_run(folder: str, to: str, options: ExportOptions, cache: Path) -> int
         checkpoint = CheckpointReader(store, _choose_checkpoint(store, options))
         if checkpoint.manifest.run_id != run.run_id:
             raise CorruptCheckpoint("it belongs to another run")
-        files = _base_model(run, spec, folder, options, cache)
+        files = base_model(run, spec, folder, options, cache)
         if not (data := read_summary(store, run.data_key)):
             log.warning("data/ is incomplete, so the export has only the stop tokens that the base model declares.")
         model_spec = ModelSpec(spec, files)
@@ -93,7 +93,8 @@ def _choose_checkpoint(store: Store, options: ExportOptions) -> CheckpointName:
     raise WrongArgument(f"--step {options.step}: {store.uri()} has checkpoints of these steps only: {steps}.")
 
 
-def _base_model(run: Identity, spec: Spec, folder: str, options: ExportOptions, cache: Path) -> ModelFiles:
+def base_model(run: Identity, spec: Spec, folder: str, options: ExportOptions, cache: Path) -> ModelFiles:
+    """Finds the very files that the run in `folder` started from."""
     root, _, job = folder.rstrip("/").rpartition("/")
     # In a bucket, the job's namespace lies between the storage's root and the run folder.
     storage = root.rpartition("/")[0] if folder.startswith(SCHEME) else root

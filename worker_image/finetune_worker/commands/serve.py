@@ -1,0 +1,152 @@
+"""`finetune serve` and `finetune chat`: loads a run or a model, and answers OpenAI's API with it."""
+
+import asyncio
+import errno
+import ipaddress
+import logging
+import signal
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from aiohttp import web
+
+from finetune_worker.commands.export import WrongArgument
+from finetune_worker.commands.served_source import ServedSource, ServeOptions, find_source
+from finetune_worker.common.errors import InvalidModel
+from finetune_worker.distributed.gpu_check import check_gpus
+from finetune_worker.distributed.precision import DTYPES
+from finetune_worker.inference.batching import BatchingSampler
+from finetune_worker.inference.loading import base_weights, load_model, model_spec_of, serving_dtype
+from finetune_worker.models import loaders
+from finetune_worker.serving.api import ServedModel, application
+from finetune_worker.serving.chat_format import ChatFormat
+
+__all__ = ["BASE", "ServeOptions", "WrongArgument", "open_models", "serve"]
+
+log = logging.getLogger(__name__)
+
+BASE = "base"
+# A model that declares no context, as recurrent ones do, gets this one.
+_DEFAULT_CONTEXT = 2**15
+# The share of the free memory that the cache may take. The rest is for the forward passes.
+_MEMORY_SHARE = 0.7
+# Requests that are under way when the server is told to stop have this long to end.
+_SHUTDOWN_SECONDS = 2
+
+
+@contextmanager
+def open_models(run_or_model: str, options: ServeOptions | None = None) -> Iterator[dict[str, ServedModel]]:
+    """Loads the models by name: first the trained one, and then an adapter's base, which shares its memory.
+
+    It raises WrongArgument or a JobError, with a message for the user.
+    """
+    options, device = options or ServeOptions(), _device()
+    with TemporaryDirectory(prefix="finetune-") as cache:
+        source = find_source(run_or_model, options, Path(cache))
+        model_spec = model_spec_of(source.files, source.quantization)
+        context = max(loaders.context_length(model_spec.config) or _DEFAULT_CONTEXT, source.max_length)
+        chat = _chat_format(source, context)
+        base_chat = _base_chat_format(source, context) or chat if source.files.adapter else None
+        dtype = DTYPES.get(options.dtype) or serving_dtype(model_spec, device)
+        log.info("Loading %s on %s, in %s.", source.name, device.type, str(dtype).removeprefix("torch."))
+        try:
+            model = load_model(model_spec, dtype, device)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise InvalidModel(f"{source.name} does not fit in the free memory of {device}, in {dtype}.") from None
+        undoing = base_weights(model_spec, dtype)
+    with closing(BatchingSampler(model, context_length=context, memory_share=_MEMORY_SHARE)) as sampler:
+        models = [ServedModel(source.name, chat, sampler)]
+        if base_chat:
+            sampler.add_weights(BASE, undoing)
+            models.append(ServedModel(f"{BASE}-model" if source.name == BASE else BASE, base_chat, sampler, BASE))
+        yield {each.name: each for each in models}
+
+
+def serve(
+    run_or_model: str,
+    options: ServeOptions | None = None,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    api_key: str | None = None,
+    on_ready: Callable[[str, list[str]], None],
+) -> None:
+    """Serves until SIGINT or SIGTERM, in the main thread. `on_ready` gets the base URL and the models' names."""
+    if not (api_key or _is_loopback(host)):
+        raise WrongArgument(f"--host {host} lets other machines in, so it needs a key. Give one with --api-key.")
+    # SIGTERM has to unwind a load as Ctrl-C does, or its temporary files would stay.
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        # The port is taken first, so that nobody waits for a model only to learn that the port is in use.
+        with suppress(KeyboardInterrupt), _listen(host, port) as listener, open_models(run_or_model, options) as models:
+            url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
+            asyncio.run(_answer(listener, models, api_key or None, lambda: on_ready(url, list(models))))
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+
+
+async def _answer(
+    listener: socket.socket, models: Mapping[str, ServedModel], api_key: str | None, on_ready: Callable[[], None]
+) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    # A client that goes away cancels its handler, and so its generation.
+    runner = web.AppRunner(
+        application(lambda: models, api_key),
+        access_log=None,
+        handler_cancellation=True,
+        shutdown_timeout=_SHUTDOWN_SECONDS,
+    )
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
+        on_ready()
+        await stop.wait()
+    finally:
+        await runner.cleanup()
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise WrongArgument(f"Port {port} is in use on {host}. Choose another with --port.") from None
+        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0].rstrip(".")
+        raise WrongArgument(
+            f"Port {port} of {host} cannot be listened on: {reason}. Check --host and --port."
+        ) from None
+
+
+def _device() -> torch.device:
+    if check_gpus().problem:
+        return torch.device("cpu")
+    # cuDNN takes tens of milliseconds to plan attention for a new shape, and every token brings one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return torch.device("cuda", 0)
+
+
+def _chat_format(source: ServedSource, context: int) -> ChatFormat:
+    tokenizer = loaders.load_tokenizer(source.files)
+    stop_ids = frozenset([*loaders.declared_stop_ids(source.files, tokenizer), *source.turn_end_ids])
+    return ChatFormat(
+        tokenizer, stop_ids=stop_ids, context_length=context, template_arguments=source.template_arguments
+    )
+
+
+def _base_chat_format(source: ServedSource, context: int) -> ChatFormat | None:
+    """Returns None for a base without a chat template, which can chat only with the trained model's."""
+    base = replace(source, files=replace(source.files, adapter=None, chat_template=None), turn_end_ids=[])
+    return _chat_format(base, context) if loaders.load_tokenizer(base.files).chat_template else None
