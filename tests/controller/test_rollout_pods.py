@@ -199,6 +199,13 @@ def test_a_pod_that_waits_says_why_and_is_kept():
     assert world.status.rollouts.message == world.events[-1].message == f"Rollout pod {before[0]}: The Hub is away."
 
 
+def test_a_prepared_pod_that_waits_stays_on_offer_since_only_a_call_ends_its_wait():
+    world = RolloutWorld.training()
+    waiting = Outcome(kind="Waiting", reason="StorageUnavailable")
+    world.report_from_pod(0, prepared=True, sampler_port=8000, outcome=waiting)
+    assert world.offered == world.pods
+
+
 @pytest.mark.parametrize("reported", [True, False])
 def test_a_pod_whose_sampler_has_exited_gets_a_moment_to_say_why(reported):
     world = RolloutWorld.training()

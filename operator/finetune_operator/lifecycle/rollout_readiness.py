@@ -75,6 +75,7 @@ def _update_slot(slot: RolloutSlot, observed: ObservedState) -> None:
         slot.is_ready = False
     # An operator that has just started has no report yet, and goes by what the status says.
     elif report:
-        slot.is_ready = bool(report.prepared and report.sampler_port and not report.outcome and not report.terminating)
+        # A pod that waits for storage stays on offer, since only the leader's next call can end that wait.
+        slot.is_ready = bool(report.prepared and report.sampler_port)
         if slot.is_ready:
             slot.sampler_port, slot.setback = report.sampler_port, None
