@@ -1,0 +1,20 @@
+# From right and wrong answers alone, the model learns to find a parcel's whereabouts in what the tracking tool returns.
+apiVersion: finetune.dev/v1alpha1
+kind: FineTuneJob
+metadata:
+  name: parcels
+spec:
+  model:
+    fromJob: parcels-sft
+  code: {path: agent}
+  data:
+    train: [{path: train.jsonl}]
+    eval: [{path: held-out.jsonl}] # 72 other parcels
+  method: grpo
+  grpo:
+    agent: {entrypoint: "parcels:episode"}
+    generations: 6
+    maxNewTokens: 40
+  lora: {}
+  training: {maxSteps: 14, batchSize: 8, learningRate: 3.0e-4}
+  output: {merge: true, dtype: fp32}
