@@ -11,12 +11,14 @@ from dataclasses import replace
 import pytest
 import torch
 from peft import PeftModel
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM
 
 from finetune_worker.inference.base import RequestRefused, TokenRequest, complete, joined
 from finetune_worker.inference.batching import BatchingSampler
 from tests.support.models import SPECIAL_PATHS, VOCABULARY, save_adapter
 from tests.support.sampling import assert_plain, together
+from tests.support.waiting import wait_for
 
 CONTEXT = 2048
 PROMPT = list(range(30, 50))
@@ -236,6 +238,18 @@ def test_named_weights_serve_their_requests_only_and_share_no_cache(model, start
     sampler.remove_weights("other")
     with pytest.raises(RequestRefused):
         run(complete(sampler, named))
+
+
+@under_both_decoders
+def test_removed_weights_are_freed_without_a_further_request(model, start):
+    sampler, embedding = start(), torch.ones(VOCABULARY, 32)
+    sampler.add_weights("other", {"model.embed_tokens.weight": embedding})
+    storage = StorageWeakRef(embedding.untyped_storage())
+    del embedding
+    run(complete(sampler, replace(REQUEST, model="other")))
+    assert not storage.expired()
+    sampler.remove_weights("other")
+    wait_for(storage.expired, "the weights to be freed", interval=0.01)
 
 
 def test_weights_that_do_not_fit_the_model_are_refused(start):

@@ -12,7 +12,6 @@ import openai
 import pytest
 import torch
 from aiohttp.test_utils import TestServer
-from finetune_worker.serving.api import application
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
@@ -23,6 +22,7 @@ from finetune_worker.common.errors import InvalidModel
 from finetune_worker.inference.loading import load_model, model_spec_of
 from finetune_worker.models import hub
 from finetune_worker.models.files import ModelFiles
+from finetune_worker.serving.api import application
 from tests.support.models import WHOLE_BLOCKS, save_adapter, save_tiny_model
 
 QUESTION, LENGTH = [{"role": "user", "content": "save the pod"}], 12

@@ -57,7 +57,10 @@ def open_models(run_or_model: str, options: ServeOptions | None = None) -> Itera
         try:
             model = load_model(model_spec, dtype, device)
         except (MemoryError, torch.OutOfMemoryError):
-            raise InvalidModel(f"{source.name} does not fit in the free memory of {device}, in {dtype}.") from None
+            raise InvalidModel(
+                f"{source.name} does not fit in the free memory of {device} in {dtype}. "
+                "Free some, or give a narrower --dtype."
+            ) from None
         undoing = base_weights(model_spec, dtype)
     with closing(BatchingSampler(model, context_length=context, memory_share=_MEMORY_SHARE)) as sampler:
         models = [ServedModel(source.name, chat, sampler)]
@@ -96,13 +99,7 @@ async def _answer(
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    # A client that goes away cancels its handler, and so its generation.
-    runner = web.AppRunner(
-        application(lambda: models, api_key),
-        access_log=None,
-        handler_cancellation=True,
-        shutdown_timeout=_SHUTDOWN_SECONDS,
-    )
+    runner = web.AppRunner(application(lambda: models, api_key), access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS)
     await runner.setup()
     try:
         await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()

@@ -70,11 +70,15 @@ class BatchingSampler:
 
         A name or a shape that the model does not have raises ValueError.
         """
-        self._weights[name] = self._model.weights(tensors)
+        weights = self._model.weights(tensors)
+        with self._changed:
+            self._weights[name] = weights
 
     def remove_weights(self, name: str) -> None:
         """Requests that are under way finish with these weights, and later ones are refused."""
-        self._weights.pop(name, None)
+        with self._changed:
+            self._weights.pop(name, None)
+            self._changed.notify_all()
 
     @contextmanager
     def updating(self) -> Iterator[None]:
@@ -89,7 +93,6 @@ class BatchingSampler:
         with self._paused(), self._changed:
             self._is_asleep = True
             self._decoder.free()
-            self._model.use(self._weights[None])
 
     def wake(self) -> None:
         with self._changed:
@@ -121,8 +124,8 @@ class BatchingSampler:
             if self._model.device.type == "cuda":
                 # Each thread has a current device of its own.
                 torch.cuda.set_device(self._model.device)
-            while completions := self._await_work():
-                deliver(self._step_or_fail(completions))
+            while self._await_work():
+                deliver(self._step_or_fail(self._completions.copy()))
         finally:
             with self._changed:
                 self._is_closed, self._is_stepping = True, False
@@ -130,21 +133,27 @@ class BatchingSampler:
                 deliver((each, RuntimeError(_CLOSED)) for each in self._completions if not each.is_over)
                 self._decoder.free()
 
-    def _await_work(self) -> list[Completion]:
-        """Returns the completions to go on with, oldest first, or none if the sampler is closed."""
+    def _await_work(self) -> bool:
+        """Returns False once the sampler is closed."""
         with self._changed:
             self._is_stepping = False
             self._changed.notify_all()
             while not self._is_closed:
-                self._completions = [each for each in self._completions if not each.is_over]
+                self._let_go()
                 if self._completions and not (self._pauses or self._is_asleep):
                     self._is_stepping = True
-                    return list(self._completions)
+                    return True
                 self._changed.wait()
-            return []
+            return False
+
+    def _let_go(self) -> None:
+        """Drops what is over, also when no step follows. A removed set of weights may be as large as the model."""
+        self._completions, self._decoder.in_pass = [each for each in self._completions if not each.is_over], []
+        self._decoder.keep_only(self._completions)
+        if not self._completions and self._model.in_use not in self._weights.values():
+            self._model.use(self._weights[None])
 
     def _step_or_fail(self, completions: list[Completion]) -> list[Delivery]:
-        self._decoder.in_pass = []
         try:
             return self._step(completions)
         except Exception as error:  # Whatever a model raises belongs to those who wait for it.

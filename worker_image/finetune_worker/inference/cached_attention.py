@@ -62,7 +62,7 @@ class CachedBatch:
     def __init__(self, store: KeyValueStore, chunks: Sequence[Chunk], written_slots: Tensor) -> None:
         self._store, self._chunks, self._written_slots = store, chunks, written_slots
         self._groups: dict[tuple[int | None, bool], list[_FlashGroup | _PaddedGroup]] = {}
-        self._layers = 0
+        self.calls = 0
         # The sliding window that each layer has asked for, by the layer's index.
         self.windows: dict[int | None, int | None] = {}
 
@@ -70,8 +70,8 @@ class CachedBatch:
         """Inputs and output are [tokens, heads, head size]."""
         # A rotary embedding may have left the query and key in fp32.
         query, key = query.to(value.dtype), key.to(value.dtype)
-        keys, values = self._store.write(self._layers, self._written_slots, key, value)
-        self._layers += 1
+        keys, values = self._store.write(self.calls, self._written_slots, key, value)
+        self.calls += 1
         kind = options.window, flash.supports(query, value, options)
         if kind not in self._groups:
             self._groups[kind] = list(self._group(*kind))

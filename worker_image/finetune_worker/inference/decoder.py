@@ -58,8 +58,12 @@ class Decoder(ABC):
     def step(self, completions: Sequence[Completion]) -> tuple[list[Completion], Tensor]:
         """Runs one forward pass for some of these, oldest first. Returns those that are due a token, with their logits.
 
-        The caller adds that token before the next step. A completion that is no longer passed is let go of.
+        The caller adds that token before the next step.
         """
+
+    @abstractmethod
+    def keep_only(self, completions: Sequence[Completion]) -> None:
+        """Lets go of all other completions. Every step follows a call of this with the same ones."""
 
     @abstractmethod
     def forget(self) -> None:

@@ -35,7 +35,10 @@ class GenericDecoder(Decoder):
         elements = 2 * getattr(config, "num_hidden_layers", 1) * model.module.get_input_embeddings().weight.shape[1]
         super().__init__(model, size, elements * model.dtype.itemsize)
         self._uses_cache, self._pads = batching_support(model.module, model.device, model.dtype)
-        self._rotary_length = fixed_rotary_length(model.module)
+        # Beyond this length, the rotary embedding or the scale of attention depends on the width of the batch.
+        self._padded_length = fixed_rotary_length(model.module)
+        if getattr(config, "attn_temperature_tuning", False):
+            self._padded_length = min(self._padded_length, config.floor_scale - 1)
         self._dynamic_ropes = [
             each for each in model.module.modules() if "dynamic" in str(getattr(each, "rope_type", ""))
         ]
@@ -44,10 +47,8 @@ class GenericDecoder(Decoder):
 
     def step(self, completions: Sequence[Completion]) -> tuple[list[Completion], Tensor]:
         live = set(completions)
-        # Where the rotary embedding changes with the length, the keys so far are of no use beyond that length.
-        self._cohorts = deque(
-            each for each in self._cohorts if not live.isdisjoint(each.rows) and each.width != self._rotary_length
-        )
+        # A cohort that gets too long to be padded is split up, and its keys are computed again.
+        self._cohorts = deque(each for each in self._cohorts if each.width != self._padded_length)
         while self._cohorts and self._cached_tokens() > self.capacity:
             self._cohorts.remove(max(self._cohorts, key=lambda each: min(map(completions.index, live & {*each.rows}))))
         for rotary in self._dynamic_ropes:
@@ -59,12 +60,16 @@ class GenericDecoder(Decoder):
         self._cohorts.append(cohort)
         return cohort.rows, cohort.batch.logits
 
+    def keep_only(self, completions: Sequence[Completion]) -> None:
+        live = set(completions)
+        self._cohorts = deque(each for each in self._cohorts if not live.isdisjoint(each.rows))
+
     def forget(self) -> None:
         self._cohorts.clear()
 
     def _kind(self, completion: Completion) -> Hashable:
         """Only completions of one kind can share a batch."""
-        pads = self._pads and len(completion.ids) <= self._rotary_length
+        pads = self._pads and len(completion.ids) <= self._padded_length
         return completion.weights, None if pads else tuple(completion.ids)
 
     def _cached_tokens(self) -> int:

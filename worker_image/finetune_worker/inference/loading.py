@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from finetune_api.spec import Spec
-from finetune_api.what import Adapter, Model
+from finetune_api.what import Adapter, Data, Model
 from finetune_worker.checkpoint.rounding import round_stochastically
 from finetune_worker.common import heartbeat, seeds
 from finetune_worker.distributed.tensor_shards import TensorShard
@@ -25,7 +25,7 @@ def model_spec_of(files: ModelFiles, quantization: Literal["none", "nf4"] = "non
     """Describes a model and its saved adapter, if it has one, where there is no job to do so."""
     adapter = Adapter.model_construct(path=files.adapter.source) if files.adapter else None
     model = Model.model_construct(path=files.source, adapter=adapter, quantization=quantization)
-    return ModelSpec(Spec.model_construct(model=model), files, has_dropout=False)
+    return ModelSpec(Spec.model_construct(model=model, data=Data.model_construct(train=[])), files, has_dropout=False)
 
 
 def serving_dtype(model_spec: ModelSpec, device: torch.device) -> torch.dtype:

@@ -45,7 +45,7 @@ class SampledModel:
             owner, _, attribute = name.rpartition(".")
             self._own[first] = tensor
             self._places[first].append((self.module.get_submodule(owner), attribute))
-        self._in_use = Weights()
+        self.in_use = Weights()
 
     def weights(self, tensors: Mapping[str, Tensor]) -> Weights:
         """Checks the tensors, and brings them to the device and the dtypes of those that they replace."""
@@ -60,11 +60,11 @@ class SampledModel:
         return Weights(converted)
 
     def use(self, weights: Weights) -> None:
-        if weights is not self._in_use:
-            for name in {*self._in_use.tensors, *weights.tensors}:
+        if weights is not self.in_use:
+            for name in {*self.in_use.tensors, *weights.tensors}:
                 for owner, attribute in self._places[name]:
                     setattr(owner, attribute, weights.tensors.get(name, self._own[name]))
-            self._in_use = weights
+            self.in_use = weights
 
     def _select_positions(self, _head: Any, inputs: tuple[Tensor]) -> tuple[Tensor] | None:
         if (hidden := inputs[0]).ndim != 3:

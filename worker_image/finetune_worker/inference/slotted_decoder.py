@@ -38,8 +38,6 @@ class SlottedDecoder(Decoder):
     def step(self, completions: Sequence[Completion]) -> tuple[list[Completion], Tensor]:
         cache = self._cache = self._cache or PrefixCache(self.capacity)
         store = self._store = self._store or KeyValueStore(self.capacity)
-        for completion in self._paths.keys() - completions:
-            cache.release(self._paths.pop(completion))
         if self._extend_paths(cache):
             self._admit(cache, completions)
         weights = min((each.weights for each in self._paths), key=lambda own: self._last_pass.get(own, 0))
@@ -54,6 +52,12 @@ class SlottedDecoder(Decoder):
         if len(due) < len(planned):
             logits = logits[upload(due, self._model.device)]
         return [self.in_pass[row] for row in due], logits
+
+    def keep_only(self, completions: Sequence[Completion]) -> None:
+        live = set(completions)
+        for completion in [each for each in self._paths if each not in live]:
+            assert self._cache
+            self._cache.release(self._paths.pop(completion))
 
     def forget(self) -> None:
         self._cache, self._paths = None, {}
@@ -147,7 +151,10 @@ def _probe(model: SampledModel, sequences: list[list[int]], plain: Tensor, conte
         written = np.concatenate([chunk.slots[-chunk.new :] for chunk in chunks])
         batch = CachedBatch(store, chunks, upload(written, model.device))
         logits = _forward(model, sequences, chunks, batch)
-    if not batch.windows or logits.shape != plain.shape or not agrees(logits, plain, model.dtype):
+    # In half precision, the comparison alone could miss a layer that mixes tokens in another way.
+    if batch.calls < max(1, len(decoder_layers(model.module))):
+        raise UnsuitableModel("the model has layers without attention")
+    if logits.shape != plain.shape or not agrees(logits, plain, model.dtype):
         raise UnsuitableModel("the model would score the tokens differently")
     # The probe's sequences are shorter than a sliding window, so they cannot show one that is missing.
     windows = {layer: window for layer, window in batch.windows.items() if window and window < context_length}
