@@ -148,6 +148,14 @@ def test_an_alert_fires_only_while_it_should(check, alert):
     )
 
 
+def test_a_job_that_waits_for_its_agent_is_not_training_and_its_storage_is_not_blamed(check):
+    waiting = of_job("phase", phase="Running", reason="WaitingForAgent")
+    series = {LEADER % "a": "1x200", waiting: "1x120", of_job("checkpoint_age_seconds"): "0+60x120"}
+    firing = [{"labels": '{alertname="FineTuneJobIsNotTraining"}', "value": 1}]
+
+    check(series, [{"expr": "count by (alertname) (ALERTS)", "eval_time": "100m", "exp_samples": firing}])
+
+
 def test_every_query_of_the_dashboard_finds_what_the_operator_exports(check, objects, scrape_job):
     dashboard = json.loads(objects["ConfigMap"]["data"]["finetune-operator.json"])
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", ())]

@@ -37,6 +37,7 @@ groups:
         expr: |
           max by (namespace, name) (
             max_over_time(finetune_job_phase{job="finetune-system/finetune-operator", phase=~"Pending|Starting|Recovering"}[2m])
+            or max_over_time(finetune_job_phase{job="finetune-system/finetune-operator", reason="WaitingForAgent"}[2m])
           ) == 1
         for: 1h
         labels: {severity: info}
@@ -45,7 +46,7 @@ groups:
       - alert: FineTuneJobCheckpointIsOld
         expr: |
           max by (namespace, name) (finetune_job_checkpoint_age_seconds{job="finetune-system/finetune-operator"}) > 3600
-            and on (namespace, name) finetune_job_phase{job="finetune-system/finetune-operator", phase="Running"} == 1
+            and on (namespace, name) finetune_job_phase{job="finetune-system/finetune-operator", phase="Running", reason!="WaitingForAgent"} == 1
         # A job that resumes after a long wait needs time for its next save.
         for: 15m
         labels: {severity: warning}
