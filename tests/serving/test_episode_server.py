@@ -4,39 +4,26 @@ import asyncio
 import gc
 import json
 import weakref
-from contextlib import ExitStack, asynccontextmanager
-from dataclasses import replace
+from contextlib import ExitStack
 
 import aiohttp
 import openai
 import pytest
 
 from finetune_worker.inference.base import RequestRefused
-from finetune_worker.run.episodes import NO_LABEL, Episode
-from finetune_worker.serving.episode_server import EpisodeServer, EpisodeSettings
+from finetune_worker.run.episodes import Episode
+from finetune_worker.serving.episode_server import EpisodeServer
 from tests.serving.conftest import CONTEXT
+from tests.serving.episodes import END, SETTINGS, agent, shown
 from tests.support.chats import TOOLS
 from tests.support.scripted_sampler import HANG, ScriptedSampler, format_for, listening, logprob_of
 
 # The client calls /v1/completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")
 
-END = "<|im_end|>"
-SETTINGS = EpisodeSettings(seed=11, temperature=0.7, overrides_sampling=True, max_new_tokens=200, max_calls=8)
 CALL = '<tool_call>{"name":"forecast","arguments":{"town":"Oslo","days":2.0}}</tool_call>'
 NEXT_TURN = f"\n<|im_start|>user\nMore{END}\n<|im_start|>assistant\n"
 QUESTION, MORE = ({"role": "user", "content": text} for text in ("Hi", "More"))
-
-
-@asynccontextmanager
-async def agent(chat_format, sampler, **settings):
-    server = EpisodeServer(chat_format, "policy")
-    async with listening(server.application) as url:
-        with server.open(sampler, replace(SETTINGS, **settings)) as episode:
-            http = openai.DefaultAsyncHttpxClient(verify=False)
-            options = {"api_key": episode.api_key, "max_retries": 0, "http_client": http}
-            async with openai.AsyncOpenAI(base_url=url + episode.path, **options) as client:
-                yield client, episode
 
 
 async def ask(client, *messages, **parameters):
@@ -46,20 +33,6 @@ async def ask(client, *messages, **parameters):
 
 def said(content):
     return {"role": "assistant", "content": content}
-
-
-def shown(episode, chat_format):
-    """Returns each recorded sequence as text, with its labelled tokens between guillemets."""
-    texts = []
-    for sequence in episode.recording()["sequences"]:
-        assert len(sequence.log_probs) == sum(label != NO_LABEL for label in sequence.labels)
-        pairs = zip(sequence.ids, sequence.labels, strict=True)
-        tokens = (
-            (chat_format.tokenizer.decode(token), {NO_LABEL: "{}", token: "«{}»"}[label]) for token, label in pairs
-        )
-        text = "".join(form.format(token) for token, form in tokens).replace("»«", "")
-        texts.append(text.partition("<|im_start|>assistant\n")[2] or text)
-    return texts
 
 
 async def test_a_tool_loop_is_one_sequence_of_the_tokens_as_they_were_sampled(chat_format, sampler):
@@ -284,3 +257,28 @@ async def test_512_episodes_are_served_at_once_and_then_forgotten(chat_format, s
         del episodes
         gc.collect()
         assert not alive
+
+
+async def test_a_template_that_knows_no_reasoning_goes_on_from_it():
+    smollm2 = format_for("smollm2")
+    sampler = ScriptedSampler(smollm2.tokenizer)
+    sampler.will_say(turn := f"<think>Hm</think>A{END}", times=2)
+    async with agent(smollm2, sampler) as (client, episode):
+        await ask(client, QUESTION)
+        await ask(client, QUESTION, said("A"), MORE)
+    assert shown(episode, smollm2) == [f"«{turn}»{NEXT_TURN}«{turn}»"]
+
+
+async def test_a_long_episode_encodes_each_message_once_and_renders_twice_a_call_at_most(sampler, monkeypatch):
+    chat_format, encoded, rendered, messages = format_for("chatml"), [], [], [QUESTION]
+    encode, render = chat_format.encode, chat_format.render
+    monkeypatch.setattr(chat_format, "encode", lambda text, *rest: encoded.append(text) or encode(text, *rest))
+    monkeypatch.setattr(chat_format, "render", lambda chat: rendered.append(len(chat.messages)) or render(chat))
+    sampler.will_say("Okay", times=40)
+    async with agent(chat_format, sampler, max_calls=40, max_new_tokens=2) as (client, episode):
+        for number in range(40):
+            await ask(client, *messages)
+            messages += [said("Ok"), {"role": "user", "content": f"Question {number}."}]
+    assert ["".join(encoded).count(f"Question {number}.") for number in range(39)] == [1] * 39
+    assert max(rendered.count(length) for length in rendered if length > 3) == 2
+    assert len(episode.recording()["sequences"]) == 1

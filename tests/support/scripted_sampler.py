@@ -17,7 +17,9 @@ HANG = object()
 
 def format_for(name="chatml", context_length=100_000, **template_arguments):
     tokenizer = tokenizer_for(name)
-    stop_ids = [tokenizer.convert_tokens_to_ids(EOS)]
+    # Phi's models declare <|end|> too, after which their templates also write the end of the sequence.
+    stops = [EOS, "<|end|>"] if name.startswith("phi") and "<|end|>" in tokenizer.chat_template else [EOS]
+    stop_ids = tokenizer.convert_tokens_to_ids(stops)
     return ChatFormat(
         tokenizer, stop_ids=stop_ids, context_length=context_length, template_arguments=template_arguments
     )

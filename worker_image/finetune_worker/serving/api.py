@@ -11,6 +11,7 @@ from finetune_worker.serving.chat_completions import chat_completions
 from finetune_worker.serving.completions import completions
 from finetune_worker.serving.endpoint import Endpoint, ServedModel
 from finetune_worker.serving.errors import openai_errors, require_key
+from finetune_worker.serving.responses import responses
 
 __all__ = ["ServedModel", "application", "application_for"]
 
@@ -51,6 +52,7 @@ def application_for(prefix: str, endpoint_of: Callable[[web.Request], Endpoint])
     app.router.add_get(f"{prefix}/models/{{model:.+}}", handler(_model))
     app.router.add_post(f"{prefix}/chat/completions", handler(chat_completions))
     app.router.add_post(f"{prefix}/completions", handler(completions))
+    app.router.add_post(f"{prefix}/responses", handler(responses))
     return app
 
 

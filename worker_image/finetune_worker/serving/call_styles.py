@@ -12,6 +12,7 @@ from finetune_worker.data.embedded import structure_or_text
 _BAR, _LOW = "\N{FULLWIDTH VERTICAL LINE}", "\N{LOWER ONE EIGHTH BLOCK}"
 _NAME = r"([\w.-]+)"
 _GEMMA_QUOTE = '<|"|>'
+_PYTHON_TEXT = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?""", re.DOTALL)
 _CONSTANTS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 
 
@@ -142,6 +143,9 @@ def _gemma(reader: Reader) -> list[ToolCall]:
 def _python_calls(reader: Reader) -> list[ToolCall]:
     """LFM2 writes a list of Python calls, and OLMo one on each line."""
     source = reader.expect(r"(.*?)(?=<\|tool_call_end\|>|</function_calls>|\Z)")[1]
+    if source.startswith("["):
+        # LFM2's templates write a text's line breaks as they are.
+        source = _PYTHON_TEXT.sub(lambda text: text[0].replace("\n", "\\n"), source)
     try:
         values = [line.value if isinstance(line, ast.Expr) else line for line in ast.parse(source).body]
         nodes = [node for value in values for node in (value.elts if isinstance(value, ast.List) else [value])]

@@ -12,10 +12,12 @@ from finetune_worker.data.template_coverage import is_rendered, reasoning_of
 from finetune_worker.data.tool_calls import function_of
 from finetune_worker.serving.chat_format import TEMPLATE_ERRORS, ChatFormat
 from finetune_worker.serving.errors import ApiError
+from finetune_worker.serving.reasoning import BLOCKS
 from finetune_worker.serving.turns import Turn
 
 # This stands in for an answer. It is random, so that no message can hold it, and never reaches a prompt.
 _STAND_IN = f"m{secrets.token_hex(12)}"
+_REASONING = re.compile("|".join([r"reasoning_content|[.'\"](thinking|reasoning)\b", *map(re.escape, BLOCKS.values())]))
 
 
 class Continuation:
@@ -23,7 +25,14 @@ class Continuation:
         self._format = chat_format
         self._ids = {text: token for token, text in chat_format.vocabulary.special.items()}
         self._stops = {token: text for text, token in self._ids.items() if token in chat_format.turn_stop_ids}
-        self._plain_ends = self._ends_of_plain_answers()
+        # These do nothing but end a turn. GLM's templates have none, and end a turn with the next one's header.
+        self._plain_ends = set(self._tokens_after_answer(followed=False))
+        # gpt-oss's and OLMo's write another token once a turn is history.
+        self._rewritten_ends = (
+            set(self._tokens_after_answer(followed=True)[: bool(self._plain_ends)]) - self._plain_ends
+        )
+        # To a template that knows no reasoning, that is part of the text, and only the parser has taken it out.
+        self._knows_reasoning = bool(_REASONING.search(str(chat_format.tokenizer.chat_template)))
         self._end = token_pattern([*self._stops.values(), *chat_format.turn_ends.tokens])
 
     def ids_after(self, turn: Turn, chat: Chat, text: str) -> list[int] | None:
@@ -38,6 +47,8 @@ class Continuation:
         if not (ending := self._ending(turn, chat, written)):
             return None
         end, rest = ending
+        if stop and stop != end and end in self._rewritten_ends:
+            return None
         if not (closer := end or stop or self._default_stop()) or (ids := self._encoded(closer, rest)) is None:
             return None
         # A stop token of the model's choice stands for the template's, unless that also opens what comes next.
@@ -62,8 +73,14 @@ class Continuation:
             return None
         answer = written[: len(written) - len(end + rest)]
         following = [each["content"] for each in chat.messages[turn.position + 1 : turn.position + 2]]
-        is_whole = all(is_rendered([part], answer) for part in (reasoning_of(message), message["content"]))
-        return (end, rest) if is_whole and is_rendered(following, rest) else None
+        return (end, rest) if self._is_kept(turn, message, answer) and is_rendered(following, rest) else None
+
+    def _is_kept(self, turn: Turn, message: Message, written: str) -> bool:
+        """Tells whether the template has written all of an answer, in whatever spelling."""
+        parts = [message["content"], reasoning_of(message) if self._knows_reasoning else ""]
+        # Even an empty block of reasoning is something that the model would not see again.
+        opened = (opener for opener in BLOCKS if self._knows_reasoning and turn.text.lstrip().startswith(opener))
+        return all(is_rendered([part], written) for part in parts) and all(opener in written for opener in opened)
 
     def _last_of_run(self, after: str, found: re.Match[str]) -> re.Match[str]:
         """Some templates close the text with one token, and the turn with the stop token right after it."""
@@ -97,15 +114,9 @@ class Continuation:
             return self._format.turn_ends.end_of_sequence()
         return ""
 
-    def _ends_of_plain_answers(self) -> set[str]:
-        """Returns the tokens that do nothing but end a turn. GLM's templates have none: the next header ends it."""
+    def _tokens_after_answer(self, followed: bool) -> list[str]:
+        chat = Chat([*exchange("a", MARKER), {"role": "user", "content": "b"}])
         with suppress(*TEMPLATE_ERRORS):
-            chat = Chat([*exchange("a", MARKER), {"role": "user", "content": "b"}])
-            as_last, as_earlier = (
-                self._format.markers.special_pattern.findall(
-                    self._format.template.render(chat, count, False).partition(MARKER)[2]
-                )
-                for count in (2, 3)
-            )
-            return {*as_last, *as_earlier[:1]} if as_last else set()
-        return set()
+            text = self._format.template.render(chat, 3 if followed else 2, generation_prompt=False)
+            return self._format.markers.special_pattern.findall(text.partition(MARKER)[2])
+        return []

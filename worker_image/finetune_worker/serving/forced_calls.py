@@ -16,7 +16,7 @@ def start_of_call(chat_format: ChatFormat, chat: Chat, tool_choice: str | dict[s
         return []
     names = _allowed_names(chat, tool_choice)
     # The calls differ in all that the model is free to choose.
-    variants = (("call00001", {"a": "b"}), ("Z00000002", {"Z": 1}), ("000000003", {}))
+    variants: list[tuple[str, dict[str, Any]]] = [("call00001", {"a": "b"}), ("Z00000002", {"Z": 1}), ("000000003", {})]
     turns = [_turn(chat_format, chat, name, call_id, arguments) for name in names for call_id, arguments in variants]
     start = [tokens[0] for tokens in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*turns, strict=False))]
     if not start:

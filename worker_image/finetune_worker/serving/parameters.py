@@ -18,6 +18,10 @@ _HARMLESS = frozenset(
 # Clients send these with the value that asks for nothing, which is the only one that is served.
 _ONLY_VALUES: dict[str, Any] = {
     "response_format": {"type": "text"},
+    "text.format": {"type": "text"},
+    "truncation": "disabled",
+    "background": False,
+    "top_logprobs": 0,
     "modalities": ["text"],
     "best_of": 1,
     "suffix": "",
@@ -30,7 +34,14 @@ _ONLY_VALUES: dict[str, Any] = {
     "include_stop_str_in_output": False,
 }
 _ADVICE = {
-    "response_format": "Decoding cannot be held to a format. Ask for it in the prompt, or offer a tool.",
+    **dict.fromkeys(
+        ("response_format", "text.format"),
+        "Decoding cannot be held to a format. Ask for it in the prompt, or name a tool in tool_choice.",
+    ),
+    **dict.fromkeys(
+        ("previous_response_id", "conversation"),
+        "The server stores no responses. Send the whole conversation as input.",
+    ),
     "functions": "Use tools.",
     "function_call": "Use tool_choice.",
 }

@@ -13,7 +13,7 @@ BLOCKS = {
 # In gpt-oss's format a turn has several messages, and each has a header that says whom it is for.
 HEADER_START, HEADER_END, MESSAGE_ENDS = "<|start|>assistant", "<|message|>", ("<|end|>", "<|eom|>")
 REASONING_HEADER = re.compile(r"<\|channel\|>analysis|to=self\b")
-CALL_HEADER = re.compile(r"to=(?!self\b|user\b)")
+CALL_HEADER = re.compile(r"to=(?!(?:self|user|commentary)\b)")
 
 _ENDS = (*BLOCKS.values(), f"<|channel|>final{HEADER_END}")
 

@@ -33,7 +33,7 @@ class EventStream:
             await self._response.prepare(self._request)
             await self._response.write(event.encode())
 
-    async def run(self, work: Awaitable[None], report: Callable[[ApiError], Awaitable[None]]) -> web.StreamResponse:
+    async def run(self, work: Awaitable[object], report: Callable[[ApiError], Awaitable[None]]) -> web.StreamResponse:
         try:
             await work
         except Exception as error:

@@ -25,8 +25,9 @@ class ResponseTemplateParser:
     def __init__(self, tokenizer: Any, markers: Markers, prompt: str, tools: list[Any] | None) -> None:
         self._tokenizer, self._markers, self._prompt, self._tools = tokenizer, markers, prompt, tools
         template = tokenizer.response_template
+        # A pattern may have named groups only in a field that has a transform.
         fields = {
-            name: {"content": "text", **{key: field[key] for key in _DELIMITERS if key in field}}
+            name: {"transform": {"text": "{content}"}, **{key: field[key] for key in _DELIMITERS if key in field}}
             for name, field in template["fields"].items()
         }
         self._stream = tokenizer.get_response_parser({**template, "fields": fields}, prefix=prompt)
