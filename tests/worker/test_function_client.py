@@ -1,4 +1,4 @@
-"""Users' reward functions, in their real process."""
+"""Users' functions, called one at a time in their real process."""
 
 import re
 import sys

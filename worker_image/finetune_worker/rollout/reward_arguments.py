@@ -24,7 +24,7 @@ class Signature:
 
     def wants_group(self, columns: Mapping[str, Any]) -> bool:
         """A function that asks for a column called `completions` gets that column, and one episode at a time."""
-        return self.is_of_groups and not self.names & _OF_GROUPS <= columns.keys()
+        return self.is_of_groups and not self.names & {"prompts", *_OF_GROUPS} <= columns.keys()
 
     def select(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return arguments if self.takes_all else {name: arguments[name] for name in self.names & arguments.keys()}
@@ -37,7 +37,8 @@ def episode_arguments(exchange: Exchange) -> dict[str, Any]:
 
 def group_arguments(exchanges: Sequence[Exchange], signature: Signature) -> dict[str, list[Any]]:
     """Returns lists over the group, as TRL's GRPOTrainer passes them."""
-    each = [episode_arguments(exchange) for exchange in exchanges]
+    # Rows of conversations have a column `messages`, which hides the argument of that name.
+    each = [{"episode_messages": exchange.messages} | episode_arguments(exchange) for exchange in exchanges]
     # What TRL does not pass goes only to a function that names it.
     passed = (exchanges[0].columns.keys() - {"prompt", "completion"}) | signature.names
     return {name: [one.get(name) for one in each] for name in each[0] if name in passed} | {

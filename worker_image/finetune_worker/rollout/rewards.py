@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 # An async call that takes this long without an await blocks its process as a `def` does, and is then treated as one.
 _BLOCKING_SECONDS = 0.1
+# One process may be all that the rewards need, so the job does not wait long for more to become cheap.
+_IMPORT_WAIT_SECONDS = 3
 _LOGS_EVERY_STEPS = 10
 
 
@@ -48,7 +50,8 @@ class Rewards:
         self._launcher = Launcher("reward", self._rewards, spec.failure_policy, code)
         self._slots = asyncio.Semaphore(self._concurrency)
         self._functions: dict[str, _Function] = {}
-        self._logged_step: int | None = None
+        # The step and the row of the last group whose calls of log_metric and log_extra went to the log.
+        self._logged = -_LOGS_EVERY_STEPS, ""
         # The rewards' names by what they score, which are known once they have been loaded.
         self.of_episodes: list[str] = []
         self.of_groups: list[str] = []
@@ -56,7 +59,7 @@ class Rewards:
     async def start(self) -> None:
         if not self._rewards:
             return
-        self._pool = Pool(self._launcher, await self._launcher.launch_first(), self._concurrency)
+        self._pool = Pool(self._launcher, await self._launcher.launch_first(_IMPORT_WAIT_SECONDS), self._concurrency)
         for reward in self._rewards:
             loaded = self._launcher.signatures[reward.name]
             signature = Signature(frozenset(loaded["names"]), loaded["takes_all"])
@@ -93,14 +96,14 @@ class Rewards:
 
     def _group_call(self, function: _Function, exchanges: Sequence[Exchange]) -> _Call:
         first = exchanges[0]
-        if self._logged_step is None or first.step >= self._logged_step + _LOGS_EVERY_STEPS:
-            self._logged_step, self._logged_row = first.step, first.where
+        if first.step >= self._logged[0] + _LOGS_EVERY_STEPS:
+            self._logged = first.step, first.where
         group = {
             "size": len(exchanges),
             "where": first.where,
             # TRL counts the steps that have finished.
             "trainer_state": {"global_step": max(0, first.step - 1), "max_steps": first.total_steps},
-            "logs": (first.step, first.where) == (self._logged_step, self._logged_row),
+            "logs": (first.step, first.where) == self._logged,
         }
         arguments = function.signature.select(group_arguments(exchanges, function.signature))
         return _Call(function, {"arguments": arguments, "seed": first.seed, "group": group}, first.where)

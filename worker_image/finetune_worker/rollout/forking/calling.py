@@ -12,13 +12,12 @@ import socket
 import traceback
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from finetune_worker.rollout.forking.leaks import Holdings
+from finetune_worker.rollout.forking.leaks import EpisodeThreads, Holdings
 from finetune_worker.rollout.forking.libraries import ImportLog, OwnCode, has_initialised_cuda
 from finetune_worker.rollout.generators import Generators, SeededLoop, seed_numpy_on_import
 from finetune_worker.rollout.supervisor import adopt_orphans
@@ -32,6 +31,8 @@ from finetune_worker.rollout.user_function import (
 )
 
 Message = dict[str, Any]
+
+_TURNS_TO_CLEAN_UP = 8
 
 
 class Caller:
@@ -125,7 +126,7 @@ class Caller:
         # Until that has been checked, the process counts as spoilt.
         reply["has_leaked"], client = True, None
         self._holdings = self._holdings or Holdings.now(self._loop)
-        self._loop.set_default_executor(threads := ThreadPoolExecutor())
+        self._loop.set_default_executor(threads := EpisodeThreads())
         if endpoint := request.get("client"):
             from finetune_worker.rollout.forking.openai_client import client_for
 
@@ -165,13 +166,13 @@ class Caller:
         self._connection.close()
 
 
-async def _tidy(client: Any, threads: ThreadPoolExecutor) -> None:
-    # Waiting for the threads would take for ever if the episode has left one at work.
-    threads.shutdown(wait=False)
+async def _tidy(client: Any, threads: EpisodeThreads) -> None:
     if client:
         await client.close()
-    # Idle threads, and tasks that are only cleaning up, need a moment to end.
-    await asyncio.sleep(0.001)
+    # Tasks that are only cleaning up, such as closing a generator, need a few turns of the loop to end.
+    for _ in range(_TURNS_TO_CLEAN_UP):
+        await asyncio.sleep(0)
+    threads.end()
 
 
 def _arguments(request: Message) -> Message:

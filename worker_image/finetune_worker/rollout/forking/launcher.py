@@ -23,8 +23,6 @@ log = logging.getLogger(__name__)
 # This many orders fit in the control socket's buffer.
 _FORKS_AT_ONCE = 32
 _TRIES = 3
-# The first process is enough to begin with, so slower imports go on in the background.
-_IMPORT_WAIT_SECONDS = 3
 # A process with its supervisor copies about this much of the fork server's memory by writing to it.
 _COPIED_BYTES = 10 * 2**20
 
@@ -55,12 +53,13 @@ class Launcher:
         self.signatures: dict[str, Message] = {}
         self.has_gpu = False
 
-    async def launch_first(self) -> Process:
+    async def launch_first(self, wait_seconds: float | None = None) -> Process:
+        """The fork server then imports what that process has, in the background if it takes over `wait_seconds`."""
         # Each process takes a descriptor here, and each episode one more in the server. Many systems begin with 1024.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         process = await self.launch()
         self._background = asyncio.create_task(self._prepare())
-        await asyncio.wait([self._background], timeout=_IMPORT_WAIT_SECONDS)
+        await asyncio.wait([self._background], timeout=wait_seconds)
         return process
 
     async def launch(self) -> Process:

@@ -4,8 +4,11 @@ import asyncio
 import os
 import signal
 import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -45,6 +48,23 @@ class Holdings:
             or self.memory > earlier.memory + _SPARE_BYTES
             or self.settings != earlier.settings
         )
+
+
+class EpisodeThreads(ThreadPoolExecutor):
+    """The event loop's executor during one episode, whose idle threads are no leak."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._work: set[Future[Any]] = set()
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        self._work.add(future := super().submit(function, *args, **kwargs))
+        future.add_done_callback(self._work.discard)
+        return future
+
+    def end(self) -> None:
+        # Waiting would take for ever if the episode has left a thread at work.
+        self.shutdown(wait=all(future.done() for future in self._work.copy()))
 
 
 def _has_children() -> bool:

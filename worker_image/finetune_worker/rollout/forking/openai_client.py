@@ -3,10 +3,11 @@
 import asyncio
 import json
 import re
+from functools import cache
 
 import openai
 
-from finetune_worker.compat.openai_tls import share_certificates
+from finetune_worker.compat.shared_certificates import share_certificates
 
 _CALL = {"index": 0, "id": "1", "type": "function", "function": {"name": "tool", "arguments": "{}"}}
 _MESSAGE = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
@@ -22,10 +23,21 @@ def client_for(base_url: str, api_key: str) -> openai.AsyncOpenAI:
     return openai.AsyncOpenAI(base_url=base_url, api_key=api_key, timeout=None, max_retries=0, http_client=direct)
 
 
+@cache
 def warm_up() -> None:
     """Calls a server of this process's own, which imports the library's lazy parts and builds its schemas."""
     share_certificates()
     asyncio.run(_converse())
+
+
+def warm_up_for_agents_sdk() -> None:
+    """Builds the schemas of the types that the SDK turns each answer into. The SDK's own state is left alone."""
+    from openai.types import responses
+    from openai.types.responses.response_usage import InputTokensDetails, OutputTokensDetails
+
+    of_items = (responses.ResponseOutputMessage, responses.ResponseOutputText, responses.ResponseFunctionToolCall)
+    for model in (*of_items, responses.ResponseReasoningItem, InputTokensDetails, OutputTokensDetails):
+        model.model_rebuild()
 
 
 async def _converse() -> None:

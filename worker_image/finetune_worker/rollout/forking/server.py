@@ -10,10 +10,10 @@ import socket
 import sys
 import traceback
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 from finetune_worker.common.processes import name_process
+from finetune_worker.compat.shared_certificates import share_certificates
 from finetune_worker.rollout.forking.calling import Caller
 from finetune_worker.rollout.forking.libraries import OwnCode, import_libraries
 from finetune_worker.rollout.forking.usage import anonymous_memory
@@ -60,8 +60,8 @@ def _import(kind: str, connection: socket.socket, code: Path | None) -> bool:
     with connection.makefile("rb") as lines:
         request = json.loads(lines.readline())
     unshareable = import_libraries(request["libraries"], OwnCode(code, frozenset(request["own_packages"])))
-    if not unshareable and (kind == "agent" or "openai" in sys.modules):
-        _warm_openai()
+    if not unshareable:
+        _warm_up(kind)
     # The collector would otherwise write to every object, and so copy the pages that the processes share.
     gc.freeze()
     reply = {"id": request["id"], "unshareable": unshareable, "memory": anonymous_memory(os.getpid())}
@@ -69,13 +69,16 @@ def _import(kind: str, connection: socket.socket, code: Path | None) -> bool:
     return not unshareable
 
 
-@cache
-def _warm_openai() -> None:
-    # The user's requirements may have broken the library, which matters only to a function that uses it.
+def _warm_up(kind: str) -> None:
+    # The user's requirements may have broken a library, which matters only to a function that uses it.
     with suppress(Exception):
-        from finetune_worker.rollout.forking.openai_client import warm_up
+        share_certificates()
+        if kind == "agent" or "openai" in sys.modules:
+            from finetune_worker.rollout.forking import openai_client
 
-        warm_up()
+            openai_client.warm_up()
+            if "agents" in sys.modules:
+                openai_client.warm_up_for_agents_sdk()
 
 
 def main(kind: str, descriptor: str, code: str) -> None:
