@@ -5,7 +5,6 @@ import os
 import random
 import re
 import signal
-from contextlib import asynccontextmanager
 
 import numpy as np
 import psutil
@@ -14,10 +13,13 @@ from aiohttp import web
 
 from finetune_api.what import Agent
 from finetune_worker.common.errors import InvalidAgent
+from finetune_worker.rollout import agent_processes
 from finetune_worker.rollout.agent_processes import without_loopback_proxy
 from finetune_worker.rollout.calls import EpisodeFailed
+from finetune_worker.rollout.forking import memory_guard
 from finetune_worker.rollout.functions import require_python
 from tests.support.functions import MEET, agents_of, processes_named, run_episode, until
+from tests.support.scripted_sampler import listening
 
 pytestmark = pytest.mark.slow
 
@@ -47,8 +49,7 @@ def shared(tmp_path_factory):
         runner.run(context.__aexit__(None, None, None))
 
 
-@asynccontextmanager
-async def endpoint(requests):
+def endpoint(requests):
     """Answers with the last message's length, or with an error for the message "fail"."""
 
     async def complete(request):
@@ -59,12 +60,7 @@ async def endpoint(requests):
 
     application = web.Application()
     application.router.add_post("/{episode}/v1/chat/completions", complete)
-    await (runner := web.AppRunner(application)).setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
-    try:
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
-    finally:
-        await runner.cleanup()
+    return listening(application)
 
 
 CALLS_THE_MODEL = """
@@ -169,6 +165,19 @@ def test_a_process_in_which_something_is_left_behind_runs_no_other_episode(share
     shared(test)
 
 
+def test_when_memory_runs_out_the_episode_that_has_taken_it_is_killed(shared, monkeypatch):
+    async def test(agents, folder):
+        neighbour = asyncio.create_task(run_episode(agents, body="meet(3); result = 1"))
+        greedy = asyncio.create_task(run_episode(agents, body="kept = b'x' * 2**28; meet(3)"))
+        await until(lambda: len(list(folder.iterdir())) == 2)
+        monkeypatch.setattr(memory_guard, "free_memory", lambda: 0)
+        with pytest.raises(EpisodeFailed, match=r"took \d+ MiB of memory, and was killed"):
+            await greedy
+        assert (await run_episode(agents, body="meet(3)"), await neighbour) == (None, 1)
+
+    shared(test)
+
+
 def test_episodes_go_on_and_begin_after_the_fork_server_has_been_killed(shared):
     async def test(agents, folder):
         running = asyncio.create_task(run_episode(agents, body="meet(12); result = 1"))
@@ -206,6 +215,39 @@ def test_a_plain_function_from_a_folder_is_an_agent_too(tmp_path, caplog):
 
     assert asyncio.run(test()) == 7
     assert "The agent's argument model is the row's column" in caplog.text
+
+
+WITH_THE_SDK = """
+import os
+os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
+from agents import Agent, OpenAIChatCompletionsModel, Runner
+def episode(client, model, text):
+    meet(3)
+    return int(Runner.run_sync(Agent("counter", model=OpenAIChatCompletionsModel(model, client)), text).final_output)
+"""
+
+
+@pytest.mark.matrix
+def test_the_agents_sdk_runs_in_processes_that_are_forked_after_its_import(tmp_path, caplog):
+    async def test():
+        async with endpoint([]) as url, agents_of(f"FOLDER = {str(tmp_path)!r}\n{MEET}{WITH_THE_SDK}") as agents:
+            return await asyncio.gather(*(run_episode(agents, f"{url}/a/v1", text="x" * n) for n in (1, 2, 3)))
+
+    caplog.set_level("INFO")
+    assert asyncio.run(test()) == [1, 2, 3]
+    assert "cannot share" not in caplog.text
+
+
+@pytest.mark.matrix
+def test_an_agent_that_loads_much_runs_fewer_episodes_at_once(monkeypatch, caplog):
+    async def test():
+        source = "import os, time\nkept = b'x' * 2**27\ndef episode(): time.sleep(0.1); return os.getpid()"
+        async with agents_of(source) as agents:
+            return await asyncio.gather(*(run_episode(agents) for _ in range(6)))
+
+    monkeypatch.setattr(agent_processes, "free_memory", lambda: 400 * 2**20)
+    assert len(set(asyncio.run(test()))) <= 2
+    assert "Only 2 episodes run at once" in caplog.text
 
 
 def test_one_that_cannot_be_loaded_is_refused_before_any_episode():

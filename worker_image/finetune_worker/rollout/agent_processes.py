@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from finetune_api.spec import Spec
 from finetune_worker.rollout.calls import AgentSeat, AgentTask, EpisodeFailed
 from finetune_worker.rollout.forking.launcher import Launcher
+from finetune_worker.rollout.forking.memory_guard import MemoryGuard
 from finetune_worker.rollout.forking.process import Message, Process
 from finetune_worker.rollout.forking.usage import ProcessTable, free_memory
 from finetune_worker.rollout.functions import AS_LOADED, CallFailed, require_moderate
@@ -34,7 +35,8 @@ class AgentProcesses:
     async def start(self) -> None:
         """Loads the agent, or raises InvalidAgent."""
         self._idle.append(first := await self._launcher.launch_first())
-        each = self._launcher.memory_of_another(*ProcessTable().usage_below([first.supervisor_id]))
+        (usage,) = ProcessTable().usage_below([first.supervisor_id])
+        each, self._guard = self._launcher.memory_of_another(usage), MemoryGuard(usage.memory)
         fitting = 1 + int(_MEMORY_SHARE * free_memory() / each)
         if fitting < self._concurrency:
             words = "Only %d episodes run at once, not rollouts.concurrency (%d), since each takes %d MiB of memory."
@@ -61,7 +63,8 @@ class AgentProcesses:
     async def run(self, process: Process, task: AgentTask) -> float | None:
         is_reusable = False
         try:
-            value = (await process.request(self._request(task), None))["value"]
+            with self._guard.watching(process):
+                value = (await process.request(self._request(task), None))["value"]
             require_moderate(value)
             is_reusable = not process.has_leaked
         except CallFailed as failure:

@@ -1,7 +1,6 @@
 """Calls a job's rewards, many at once, in processes beside rank 0."""
 
 import asyncio
-import time
 from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -18,7 +17,7 @@ from finetune_worker.rollout.user_code import UserCode
 
 T = TypeVar("T")
 
-# An async call that takes this long without an await blocks its process as a `def` does, and is then treated as one.
+# An async call that sleeps for this long without an await blocks as a `def` does, and is then treated as one.
 _BLOCKING_SECONDS = 0.1
 # One process may be all that the rewards need, so the job does not wait long for more to become cheap.
 _IMPORT_WAIT_SECONDS = 3
@@ -143,7 +142,7 @@ class Rewards:
         return value
 
     async def _request_overlapping(self, function: _Function, request: Message, loan: Loan) -> Message:
-        has_awaited, began = False, time.monotonic()
+        has_awaited = False
 
         def on_awaiting() -> None:
             nonlocal has_awaited
@@ -157,11 +156,12 @@ class Rewards:
 
         timer = asyncio.get_running_loop().call_later(_BLOCKING_SECONDS, check)
         try:
-            return await loan.process.request(request | {"overlaps": True}, self._limit, on_awaiting)
+            reply = await loan.process.request(request | {"overlaps": True}, self._limit, on_awaiting)
+            function.overlaps &= has_awaited or not reply["was_slow"]
+            return reply
         finally:
             timer.cancel()
             if not has_awaited:
-                function.overlaps &= time.monotonic() - began < _BLOCKING_SECONDS
                 self._pool.let_overlap(loan)
 
 

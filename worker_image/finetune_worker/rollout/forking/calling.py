@@ -6,16 +6,20 @@ Requests and replies are lines of JSON that an `id` pairs.
 import asyncio
 import faulthandler
 import inspect
+import io
 import json
 import os
+import resource
 import socket
+import sys
+import time
 import traceback
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from finetune_worker.rollout.forking.leaks import EpisodeThreads, Holdings
 from finetune_worker.rollout.forking.libraries import ImportLog, OwnCode, has_initialised_cuda
@@ -33,6 +37,22 @@ from finetune_worker.rollout.user_function import (
 Message = dict[str, Any]
 
 _TURNS_TO_CLEAN_UP = 8
+_SLOW_SECONDS = 0.02
+
+
+class _Clocks(NamedTuple):
+    wall: float
+    cpu: float
+    sleeps: int
+
+    @classmethod
+    def now(cls) -> "_Clocks":
+        return cls(time.monotonic(), time.thread_time(), resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw)
+
+    def shows_slow_work(self) -> bool:
+        """Waiting for a core does not count, since a busy machine says nothing about the function."""
+        now = self.now()
+        return (now.wall - self.wall if now.sleeps > self.sleeps else now.cpu - self.cpu) > _SLOW_SECONDS
 
 
 class Caller:
@@ -53,6 +73,12 @@ class Caller:
         if self._kind == "agent":
             # An episode's daemons then count among what it has left behind.
             adopt_orphans()
+            # Where the kernel picks one process to kill for memory, it should not be a rank.
+            with suppress(OSError):
+                Path("/proc/self/oom_score_adj").write_text("1000")
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # Many processes print to one log, where only whole lines stay readable.
+            sys.stdout.reconfigure(line_buffering=True, write_through=False)
         self._send({"supervisor": os.getppid()})
         while True:
             while not self._requests:
@@ -115,7 +141,9 @@ class Caller:
 
     async def _await(self, request: Message) -> None:
         with self._replying(request) as reply, Generators(request["seed"]):
+            began = _Clocks.now()
             reply["value"] = _checked(await self._functions[request["name"]].call(_arguments(request)), request)
+            reply["was_slow"] = began.shows_slow_work()
 
     @contextmanager
     def _episode(self, request: Message, reply: Message) -> Iterator[None]:
@@ -146,6 +174,8 @@ class Caller:
         except BaseException as error:  # Even sys.exit is the function's fault.
             reply["problem"] = describe(error, source_name(self._kind, request["name"]), self._own.folder)
             reply["traceback"] = traceback.format_exc()
+        with suppress(Exception):
+            sys.stdout.flush()
         libraries = self._imports.take(self._own, by_call="arguments" in request)
         self._send(reply | {"libraries": libraries, "has_gpu": has_initialised_cuda()})
 

@@ -27,7 +27,9 @@ def client_for(base_url: str, api_key: str) -> openai.AsyncOpenAI:
 def warm_up() -> None:
     """Calls a server of this process's own, which imports the library's lazy parts and builds its schemas."""
     share_certificates()
-    asyncio.run(_converse())
+    # After asyncio.run, the user's asyncio.get_event_loop() would raise.
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        runner.run(_converse())
 
 
 def warm_up_for_agents_sdk() -> None:

@@ -131,6 +131,8 @@ class Pool:
         try:
             while self._queue:
                 await asyncio.sleep(pause)
+                # The first in the queue may have stopped overlapping.
+                self._lend()
                 for _ in range(count := self._room()):
                     self._starting.add(task := asyncio.create_task(self._add_process()))
                     task.add_done_callback(self._starting.discard)
