@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from finetune_worker.common.errors import InvalidReward
-from finetune_worker.rollout.forking import pool
+from finetune_worker.rollout.forking import launcher, pool
 from finetune_worker.rollout.forking.pool import processes_to_add
 from finetune_worker.rollout.forking.usage import Usage, free_memory
 from tests.support import simulated_cuda
@@ -94,6 +94,26 @@ model = functools.cache(lambda: b"x" * 200 * 2**20)
 def reward(): model(); time.sleep(0.03); return os.getpid()
 """
     assert len(set(values_of(source, 16))) == 1
+
+
+def test_a_library_that_loads_a_large_model_is_not_imported_by_the_fork_server_too(monkeypatch, tmp_path):
+    (tmp_path / "scorer.py").write_text("print(file=open(__file__ + '.log', 'a')); model = b'x' * 2**26")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    for module in (launcher, pool):
+        monkeypatch.setattr(module, "free_memory", lambda: 2**27)
+    assert values_of("import scorer\nreward = lambda: 1", 2) == [1, 1]
+    assert (tmp_path / "scorer.py.log").read_text() == "\n"
+
+
+@pytest.mark.matrix
+def test_get_event_loop_works_in_processes_forked_after_openai_was_warmed_up(tmp_path):
+    source = """
+import asyncio, openai
+def reward(n):
+    meet(2)
+    return asyncio.get_event_loop().run_until_complete(asyncio.sleep(0, n))
+"""
+    assert values_of(meeting(tmp_path, source), 2) == [0, 1]
 
 
 @pytest.mark.simulated_cuda

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 
 from finetune_worker.rollout.forking.leaks import EpisodeThreads, Holdings
 from finetune_worker.rollout.forking.libraries import ImportLog, OwnCode, has_initialised_cuda
+from finetune_worker.rollout.forking.usage import anonymous_memory
 from finetune_worker.rollout.generators import Generators, SeededLoop, seed_numpy_on_import
 from finetune_worker.rollout.supervisor import adopt_orphans
 from finetune_worker.rollout.user_function import (
@@ -176,8 +177,9 @@ class Caller:
             reply["traceback"] = traceback.format_exc()
         with suppress(Exception):
             sys.stdout.flush()
-        libraries = self._imports.take(self._own, by_call="arguments" in request)
-        self._send(reply | {"libraries": libraries, "has_gpu": has_initialised_cuda()})
+        if libraries := self._imports.take(self._own, by_call="arguments" in request):
+            reply |= {"libraries": libraries, "memory": anonymous_memory(os.getpid())}
+        self._send(reply | {"has_gpu": has_initialised_cuda()})
 
     def _receive(self) -> None:
         if not (data := self._connection.recv(2**16)):

@@ -13,7 +13,7 @@ from finetune_api.what import Agent, Reward
 from finetune_worker.rollout.forking import server
 from finetune_worker.rollout.forking.libraries import package_of
 from finetune_worker.rollout.forking.process import Message, Process
-from finetune_worker.rollout.forking.usage import Usage
+from finetune_worker.rollout.forking.usage import Usage, free_memory
 from finetune_worker.rollout.functions import AS_LOADED, CallFailed, Kind, TimeLimit, definition_of
 from finetune_worker.rollout.supervisor import KILL_ALL
 from finetune_worker.rollout.user_code import UserCode
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 # This many orders fit in the control socket's buffer.
 _FORKS_AT_ONCE = 32
 _TRIES = 3
+_SERVER_MEMORY_SHARE = 0.25
 # A process with its supervisor copies about this much of the fork server's memory by writing to it.
 _COPIED_BYTES = 10 * 2**20
 
@@ -160,9 +161,10 @@ class Launcher:
 
     def _learn(self, reply: Message) -> None:
         self.has_gpu |= reply.get("has_gpu", False)
-        for library in reply.get("libraries", ()):
-            if library["name"] not in self._libraries:
-                self._libraries[library["name"]], self._is_prepared = library, False
+        new = {one["name"]: one for one in reply.get("libraries", ()) if one["name"] not in self._libraries}
+        # A library may load a model as it is imported, and then the server must not load it too.
+        if new and not reply["has_gpu"] and reply["memory"] < _SERVER_MEMORY_SHARE * free_memory():
+            self._libraries, self._is_prepared = self._libraries | new, False
 
     def _drop_server(self) -> None:
         """The server ends when its socket is closed. The processes that it has forked go on."""
