@@ -173,7 +173,8 @@ def test_when_memory_runs_out_the_episode_that_has_taken_it_is_killed(shared, mo
         monkeypatch.setattr(memory_guard, "free_memory", lambda: 0)
         with pytest.raises(EpisodeFailed, match=r"took \d+ MiB of memory, and was killed"):
             await greedy
-        assert (await run_episode(agents, body="meet(3)"), await neighbour) == (None, 1)
+        assert not psutil.pid_exists(int(await run_episode(agents, body="meet(3); result = os.getpid()")))
+        assert await neighbour == 1
 
     shared(test)
 

@@ -66,7 +66,7 @@ class AgentProcesses:
             with self._guard.watching(process):
                 value = (await process.request(self._request(task), None))["value"]
             require_moderate(value)
-            is_reusable = not process.has_leaked
+            is_reusable = not process.has_leaked and self._guard.has_room
         except CallFailed as failure:
             raise EpisodeFailed(str(failure), failure.traceback) from None
         finally:

@@ -23,6 +23,11 @@ class MemoryGuard:
         self._watched, self._table = set[Process](), ProcessTable()
         self._timer: asyncio.TimerHandle | None = None
 
+    @property
+    def has_room(self) -> bool:
+        """Without room no process is kept for another episode, since many small leaks add up too."""
+        return free_memory() > 2 * self._reserve
+
     @contextmanager
     def watching(self, process: Process) -> Iterator[None]:
         self._watched.add(process)
