@@ -23,6 +23,7 @@ from finetune_worker.inference.loading import load_model, model_spec_of
 from finetune_worker.models import hub
 from finetune_worker.models.files import ModelFiles
 from finetune_worker.serving.api import application
+from tests.support.jobs import ROOT
 from tests.support.models import WHOLE_BLOCKS, save_adapter, save_tiny_model
 
 QUESTION, LENGTH = [{"role": "user", "content": "save the pod"}], 12
@@ -243,3 +244,12 @@ def test_a_signal_ends_it_while_it_loads_and_while_it_serves(tiny_model, monkeyp
 
     monkeypatch.setattr("finetune_worker.commands.serve.load_model", lambda *_: signal.raise_signal(number))
     serve(str(tiny_model()), port=0, on_ready=lambda *_: pytest.fail("It went on."))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", ["finished", "sft", "dpo", "grpo"])
+def test_a_run_of_the_first_release_is_served_as_it_exports(tmp_path, name):
+    run = shutil.copytree(ROOT / "tests/releases/v1/recorded/storage", tmp_path / "storage") / name
+    export_run(str(run), str(tmp_path / "export"), ExportOptions(merge=True, dtype="fp32"), tmp_path)
+    arguments = json.loads((run / "run.json").read_text())["spec"]["model"].get("chatTemplateArgs", {})
+    assert served_answers(run)[name] == generated(tmp_path / "export", arguments=arguments)
