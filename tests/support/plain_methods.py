@@ -22,9 +22,9 @@ def tokens_of(tokenizer, messages, last_only=False):
     return ids, labels
 
 
-def log_probs(model, ids, labels):
+def log_probs(model, ids, labels, temperature=1.0):
     logits, labels = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0, :-1], torch.tensor(labels[1:])
-    return -torch.nn.functional.cross_entropy(logits, labels, reduction="none")[labels != -100]
+    return -torch.nn.functional.cross_entropy(logits / temperature, labels, reduction="none")[labels != -100]
 
 
 class Sft:
@@ -77,8 +77,8 @@ class Grpo(Dpo):
                 samples.append((prompt + answer, [-100] * len(prompt) + answer, advantage))
         generated = sum(label != -100 for _, labels, _ in samples for label in labels)
         for ids, labels, advantage in samples:
-            own = log_probs(self.model, ids, labels)
-            gap = log_probs(self.reference, ids, labels) - own
+            own = log_probs(self.model, ids, labels, settings.temperature)
+            gap = log_probs(self.reference, ids, labels, settings.temperature) - own
             # The value of -advantage for each token, with the gradient of -advantage times its log-probability.
             yield (-advantage * (1 + own - own.detach()) + settings.beta * (gap.exp() - gap - 1)).sum() / generated
 

@@ -9,7 +9,7 @@ import pytest
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from finetune_worker.methods.grpo import advantages_of
+from finetune_worker.episodes.scoring import advantages_of
 from tests.support.cases import ENGINE_MODULES, first_of_kind, in_matrix
 from tests.support.models import EXPERTS, WHOLE_BLOCKS, prompts, save_adapter, write_rows
 from tests.support.reference import assert_same_run, plain_curve

@@ -9,7 +9,9 @@ from transformers import AutoModelForCausalLM
 
 from finetune_api.how import Strategy
 from finetune_worker.common import seeds
-from finetune_worker.rollout.sampler import Sampler, SamplingRequest, draw
+from finetune_worker.inference.base import TokenRequest
+from finetune_worker.inference.drawing import draw
+from finetune_worker.rollout.sampler import Sampler
 
 
 def test_tokens_are_drawn_as_often_as_they_are_likely_and_each_place_afresh():
@@ -32,13 +34,13 @@ def test_tokens_are_drawn_as_often_as_they_are_likely_and_each_place_afresh():
 )
 def test_an_answer_is_the_same_in_any_batch_and_as_without_a_cache(tiny_model, caplog, family, config, how):
     caplog.set_level("INFO", "finetune_worker")
-    model, stops = AutoModelForCausalLM.from_pretrained(tiny_model(family, **config)), range(40)
-    requests = [SamplingRequest(np.arange(50, 52 + index // 3 * 2), 3 + index % 7, seed=index) for index in range(12)]
+    model, stops = AutoModelForCausalLM.from_pretrained(tiny_model(family, **config)), frozenset(range(40))
+    requests = [TokenRequest(range(50, 52 + index // 3 * 2), 3 + index % 7, index, stops, 1.3) for index in range(12)]
 
     @torch.no_grad()
     def alone(request):
-        ids = request.prompt.tolist()
-        for place in range(request.limit):
+        ids = list(request.prompt)
+        for place in range(request.max_tokens):
             logits = model(torch.tensor([ids]), use_cache=False).logits[:, -1] / 1.3
             ids.append(draw(logits, np.array([request.seed], np.uint64), place).item())
             if ids[-1] in stops:
@@ -48,7 +50,7 @@ def test_an_answer_is_the_same_in_any_batch_and_as_without_a_cache(tiny_model, c
     expected = list(map(alone, requests))
     for tokens in (1, 4, 100):
         spec, group = SimpleNamespace(strategy=Strategy(microBatchTokens=tokens)), SimpleNamespace(device="cpu")
-        sampler = Sampler(model, SimpleNamespace(spec=spec, group=group, dtype=torch.float32), stops, 1.3)
-        assert sampler.sample(requests, lambda: None) == expected
+        sampler = Sampler(model, SimpleNamespace(spec=spec, group=group, dtype=torch.float32))
+        assert [answer.ids for answer in sampler.sample(requests, lambda: None)] == expected
     assert {answer[-1] in stops for answer in expected} == {True, False}
     assert how in caplog.text if how else "slower" not in caplog.text

@@ -30,7 +30,7 @@ _SCHEMA = pa.schema(
         "ids": pa.list_(pa.int32()),
         "supervised": pa.list_(pa.bool_()),
         "lengths": pa.list_(pa.int32()),
-        # This column holds `TokenSequence.source`, which is empty unless the row is a prompt.
+        # This column holds `TokenSequence.source`, which is empty unless the row is a prompt or a task.
         "source": pa.large_string(),
     },
 )
@@ -113,7 +113,9 @@ class RowWriter:
         return len(self.hashes)
 
     def add(self, row: Row) -> None:
-        self.hashes.append(xxhash.xxh3_64_intdigest(b"".join(sequence.ids.tobytes() for sequence in row)))
+        # A task has no tokens, so it is known by its columns.
+        content = b"".join(sequence.ids.tobytes() for sequence in row)
+        self.hashes.append(xxhash.xxh3_64_intdigest(content or _columns_of(row)))
         self.tokens.append(sum(map(len, row)))
         self.supervised.append(count_supervised(row))
         self._batch.append(row)
@@ -134,8 +136,12 @@ class RowWriter:
             pa.record_batch([*columns, lengths, [row[0].source for row in self._batch]], schema=_SCHEMA)
         )
         self.longest_sequence = max(self.longest_sequence, *map(len, sequences))
-        self.largest_id = max(self.largest_id, int(ids.max()))
+        self.largest_id = max(self.largest_id, int(ids.max(initial=0)))
         self._batch, self._batch_tokens = [], 0
+
+
+def _columns_of(row: Row) -> bytes:
+    return json.dumps(json.loads(row[0].source)["cells"], sort_keys=True).encode()
 
 
 @contextmanager

@@ -19,8 +19,8 @@ from finetune_worker.data.columns import ABSENT, look_up
 from finetune_worker.data.dataset import Dataset
 from finetune_worker.data.discovery import FoundSource
 from finetune_worker.data.embedded import TypedNumber, turns_or_text
-from finetune_worker.data.formats import ExampleReader
-from finetune_worker.data.rows import BadRow, Chat, Completion, Example, PreferencePair, Prompt, Row
+from finetune_worker.data.formats import ExampleReader, for_method
+from finetune_worker.data.rows import BadRow, Chat, Completion, Example, PreferencePair, Prompt, Row, Task
 from finetune_worker.data.sources import SourceReader
 from finetune_worker.data.warnings import DataWarnings
 from finetune_worker.run.checksums import verified, with_checksum
@@ -76,6 +76,7 @@ class PromptReader(SourceReader):
     def _once_for_each_row(self, found: FoundSource) -> Iterator[FoundSource]:
         # A prompt's row may also be one for sft, and then has its answer where that format has.
         self._as_sft = ExampleReader(found.source.model_copy(update={"format": "auto"}), found.field, DataWarnings())
+        self._as_prompt = ExampleReader(for_method(found.source, "grpo"), found.field, DataWarnings())
         return (found for _ in self.rows(found))
 
     def _prompt(self, found: FoundSource) -> HeldOutPrompt:
@@ -84,6 +85,8 @@ class PromptReader(SourceReader):
         columns = {name: value for name, value in record.items() if value is not NotImplemented}
         if isinstance(example, PreferencePair):
             example, row = example.chosen, row[:1]
+        if isinstance(example, Task):
+            example, row = self._prompt_of_task(record)
         if isinstance(example, Prompt):
             if not (answered := self._with_own_answer(example, record)):
                 prompt, expected = _prompt_alone(example, record, found.source)
@@ -98,6 +101,17 @@ class PromptReader(SourceReader):
         start = int(np.flatnonzero(supervised[1:] & ~supervised[:-1])[-1]) + 1
         prompt, expected = _prompt_and_answer(example, record, found.source)
         return HeldOutPrompt(where, ids[:start].tolist(), prompt, expected, ids[start:].tolist(), columns)
+
+    def _prompt_of_task(self, record: dict[str, Any]) -> tuple[Example, Row]:
+        try:
+            example = self._as_prompt.read(record)
+            return example, self._example_tokenizer.tokenize(example, DataWarnings())
+        except BadRow:
+            raise InvalidData(
+                f"{self.warnings.where}: the row has no prompt for evaluation.metrics, which the model answers without "
+                "the agent. Give the held-out rows one, or remove evaluation.metrics: the agent's reward is evaluated "
+                "in any case."
+            ) from None
 
     def _with_own_answer(self, prompt: Prompt, record: dict[str, Any]) -> tuple[Example, Row] | None:
         with suppress(BadRow):

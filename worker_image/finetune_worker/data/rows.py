@@ -81,7 +81,14 @@ class Prompt:
         return replace(example, raw=self.raw) if isinstance(example, Completion) else example
 
 
-Example = Chat | Completion | Text | PreferencePair | Prompt
+@dataclass(frozen=True)
+class Task:
+    """A row for an agent, which gets its columns as arguments."""
+
+    columns: dict[str, Any]
+
+
+Example = Chat | Completion | Text | PreferencePair | Prompt | Task
 
 
 def with_answer(context: Chat | str, answer: str | list[Message]) -> Chat | Completion:
@@ -124,7 +131,8 @@ class TokenSequence:
     # The loss mask, which is True where the model is taught to generate the token. It is always False for the first
     # token, which nothing predicts.
     supervised: NDArray[np.bool_]
-    # For a prompt, this is JSON with the row's file and line under "where" and its columns under "cells".
+    # For a prompt or a task, this is JSON with the row's file and line under "where", its number under "row" and its
+    # columns under "cells". A prompt also has its "messages" and "tools". A task has no tokens.
     source: str = ""
 
     @classmethod

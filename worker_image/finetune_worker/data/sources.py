@@ -23,6 +23,7 @@ from finetune_worker.data.rows import (
     PreferencePair,
     Prompt,
     Row,
+    Task,
     Text,
     TokenSequence,
     count_supervised,
@@ -69,7 +70,9 @@ class SourceReader:
         self._read, self._began, self._logged_at = 0, time.monotonic(), time.monotonic()
 
     def rows(self, found: FoundSource) -> Iterator[Row]:
-        warnings, before, self._split = self.warnings, self._read, found.split
+        warnings, before = self.warnings, self._read
+        if found.split != self._split:
+            self._split, warnings.number = found.split, 0
         source = for_method(found.source, self._method)
         examples = ExampleReader(source, found.field, warnings)
         with Decoder() as decoder:
@@ -87,6 +90,7 @@ class SourceReader:
     def _count_row(self) -> None:
         heartbeat.beat()
         self._read += 1
+        self.warnings.number += 1
         if (now := time.monotonic()) - self._logged_at >= PROGRESS_SECONDS:
             self._logged_at, speed = now, self._read / (now - self._began)
             log.info("Tokenising %s: %d rows so far, %.0f a second.", self.warnings.where, self._read, speed)
@@ -125,7 +129,7 @@ class SourceReader:
             raise BadRow("the row is nested too deeply, or a template calls itself without end") from None
         except Exception as error:  # A template can raise anything, and the text may quote the row.
             raise BadRow(f"tokenising the row raised {type(error).__name__}", traceback.format_exc()) from None
-        if not count_supervised(row) and not isinstance(example, Prompt):
+        if not count_supervised(row) and not isinstance(example, Prompt | Task):
             raise BadRow("no token of the row can be supervised")
         return example, row
 

@@ -20,6 +20,7 @@ from finetune_worker.data.rows import (
     PreferencePair,
     Prompt,
     Row,
+    Task,
     Text,
     TokenSequence,
     exchange,
@@ -58,7 +59,7 @@ class ExampleTokenizer:
 
     def tokenize(self, example: Example, warnings: DataWarnings) -> Row:
         first = example.chosen if isinstance(example, PreferencePair) else example
-        if not isinstance(first, Text) and first.template_arguments:
+        if not isinstance(first, Text | Task) and first.template_arguments:
             self._warn_of_unread_arguments(first, warnings)
         return self._tokenize(example, warnings)
 
@@ -81,6 +82,8 @@ class ExampleTokenizer:
                 return self._pair(example, warnings)
             case Prompt():
                 return [self._prompt(example, warnings)]
+            case Task():
+                return [self._task(example, warnings)]
             case Completion() if self._has_template and not example.raw:
                 messages = exchange(example.prompt, example.completion)
                 return self._chat(Chat(messages, template_arguments=example.template_arguments), warnings)
@@ -110,8 +113,15 @@ class ExampleTokenizer:
         if "completion" in prompt.columns:
             warnings.add("the rewards get the model's completion instead of the column of that name. Rename the column")
         ids = whole.ids[: whole.supervised.argmax()].tolist()
-        source = json.dumps({"where": warnings.where, "cells": prompt.columns}, default=str)
+        chat = prompt.context if isinstance(prompt.context, Chat) else Chat(exchange(prompt.context, "")[:1])
+        source = _source(prompt.columns, warnings, messages=chat.messages, tools=chat.tools)
         return replace(TokenSequence.with_spans(ids, []), source=source)
+
+    def _task(self, task: Task, warnings: DataWarnings) -> TokenSequence:
+        if not self.turn_end_ids:
+            # A dummy exchange shows the token that ends a turn.
+            self._tokenize(Completion("Well?", "Yes"), DataWarnings())
+        return replace(TokenSequence.with_spans([], []), source=_source(task.columns, warnings))
 
     def _text(self, example: Text, warnings: DataWarnings) -> TokenSequence:
         end = self._ends.end_of_sequence() if example.is_last else ""
@@ -179,6 +189,10 @@ class ExampleTokenizer:
             if token in refused:
                 raise BadRow(f"{where} spells the model's stop token {token}, which would end the turn there")
             warnings.add(f"the row spells the control token {token}, which is trained as that token and not as text")
+
+
+def _source(columns: dict[str, Any], place: DataWarnings, **more: Any) -> str:
+    return json.dumps({"where": place.where, "row": place.number, "cells": columns, **more}, default=str)
 
 
 def supervised_turns(chat: Chat, last_only: bool, warnings: DataWarnings) -> list[int]:

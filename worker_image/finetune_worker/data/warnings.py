@@ -20,6 +20,8 @@ class DataWarnings:
         self.file, self.line = "", 0
         # The row's number in the file, which is set if the row shares its line with others.
         self.item: int | None = None
+        # The row's number among all rows of its split's files, from 0, whether or not earlier ones were skipped.
+        self.number = 0
         self._counts: Counter[str] = Counter()
         # For each warning, this has the place where it first arose, and its words there.
         self._first: dict[str, tuple[str, str]] = {}

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,12 @@ from finetune_worker.data.dataset import Dataset
 from finetune_worker.data.micro_batches import MicroBatch
 from finetune_worker.data.prefetcher import Step
 from finetune_worker.data.rows import Row
+from finetune_worker.common.launch import Launch
+from finetune_worker.models.loaders import context_length, declared_stop_ids, load_tokenizer
+from finetune_worker.rollout.generation import Generation, GenerationSetup
+from finetune_worker.rollout.placement import generation_for
+from finetune_worker.run.identity import Identity
+from finetune_worker.serving.chat_format import ChatFormat
 from finetune_worker.rollout.policy_copy import PolicyCopy
 from finetune_worker.rollout.user_code import UserCode
 from finetune_worker.storage.fence import Fence
@@ -65,6 +71,13 @@ class Run:
     fence: Fence
     # Where the user's functions run.
     user_code: UserCode = field(default_factory=UserCode)
+    _: KW_ONLY
+    launch: Launch
+    identity: Identity
+    # Sets the fields of the node's report that its keyword arguments name.
+    announce: Callable[..., None]
+    # Takes a reason and a message, which go to the log and the job's events. It is for rank 0.
+    warn: Callable[[str, str], None]
 
 
 @dataclass(frozen=True)
@@ -98,8 +111,27 @@ class Method(ABC):
 
     @cached_property
     def policy_copy(self) -> PolicyCopy:
-        """The whole model that generates, for the method and the evaluation alike. First use it before training."""
+        """A whole copy of the model on this rank. First use it before training."""
         return PolicyCopy(self.strategy)
+
+    @cached_property
+    def chat_format(self) -> ChatFormat:
+        """How the model that is being trained reads a chat and ends its turn."""
+        model_spec = self.setup.model_spec
+        tokenizer = load_tokenizer(model_spec.files)
+        return ChatFormat(
+            tokenizer,
+            stop_ids={*declared_stop_ids(model_spec.files, tokenizer), *self.run.turn_end_ids},
+            context_length=self.spec.data.max_length or context_length(model_spec.config) or 2**31,
+            template_arguments=self.spec.model.chat_template_args,
+        )
+
+    @cached_property
+    def generation(self) -> Generation:
+        """What samples from the policy, for the method and the evaluation alike. First use it before training."""
+        run = self.run
+        setup = GenerationSetup(self.strategy, run.launch, run.store, run.fence, lambda why: run.announce(waiting=why))
+        return generation_for(setup, self.chat_format, lambda: self.policy_copy)
 
     @staticmethod
     @abstractmethod
@@ -116,7 +148,15 @@ class Method(ABC):
 
     @abstractmethod
     def evaluate(self, parts: Iterable[Step], pause: Pause) -> Figures:
-        """Gives the metrics of all held-out rows, the same on every rank. A lower `eval_loss` must mean better."""
+        """Gives the metrics of all held-out rows, the same on every rank, or none if there is nothing to measure.
+
+        A lower `eval_loss` must mean better. Each part has the number of the step that is evaluated.
+        """
+
+    def finish(self) -> None:
+        """Rank 0 alone calls this, after the last step has been saved and evaluated."""
+        if "generation" in vars(self):
+            self.generation.finish()
 
     def total(self, batches: Sequence[MicroBatch], measure: Measure, size: int, pause: Pause) -> Tensor:
         """Sums `measure`'s vectors of this size over the real micro-batches of all ranks. The sum is on the host."""

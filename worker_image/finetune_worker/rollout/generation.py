@@ -34,6 +34,17 @@ class Generation(ABC):
     A version of the policy is known by the number of steps that have gone into it. It is made before training begins.
     """
 
+    def __init__(self, setup: GenerationSetup) -> None:
+        self.setup = setup
+        # The latest version that has been published. Any thread may read it.
+        self.newest = -1
+
+    def provide(self, step: int, pause: Pause) -> None:
+        """Publishes the engine's present weights as the version `step`, unless that has been done."""
+        if step != self.newest:
+            self.publish(step, step - self.setup.launch.spec.max_staleness, pause)
+            self.newest = step
+
     @abstractmethod
     def publish(self, step: int, oldest_in_use: int, pause: Pause) -> None:
         """Makes the engine's present weights the version `step`, and lets go of the versions before `oldest_in_use`.
@@ -48,6 +59,9 @@ class Generation(ABC):
     @abstractmethod
     def complete(self, step: int, requests: Sequence[TokenRequest], pause: Pause) -> list[Tokens]:
         """Samples from a version, inside a turn. Every rank passes the same requests, and gets all the completions."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Rank 0 alone calls this, once the run needs no more samples."""
 
 
 class ConcurrentGeneration(Generation):

@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from finetune_worker.common import heartbeat
+from finetune_worker.inference.base import TokenRequest, Tokens
 from finetune_worker.inference.drawing import draw
 from finetune_worker.strategies.base import Setup
 from finetune_worker.strategies.probe import TOLERANCES
@@ -25,19 +26,11 @@ log = logging.getLogger(__name__)
 CACHED_PER_MICRO_BATCH_TOKEN = 16
 
 
-@dataclass(frozen=True)
-class SamplingRequest:
-    prompt: NDArray[np.int32]
-    # The most tokens to generate.
-    limit: int
-    seed: int
-
-
 class Sampler:
-    def __init__(self, model: Any, setup: Setup, stop_ids: Collection[int], temperature: float) -> None:
-        """At a temperature of 0, decoding is greedy."""
-        self._model, self._stop_ids, self._temperature = model, stop_ids, temperature
-        self._device, self._tolerance = setup.group.device, TOLERANCES[setup.dtype][0]
+    """It heeds a request's prompt, limit, seed, stop tokens and temperature. One call's requests share the last."""
+
+    def __init__(self, model: Any, setup: Setup) -> None:
+        self._model, self._device, self._tolerance = model, setup.group.device, TOLERANCES[setup.dtype][0]
         self._max_tokens = CACHED_PER_MICRO_BATCH_TOKEN * (setup.spec.strategy.micro_batch_tokens or 0)
         model.get_output_embeddings().register_forward_pre_hook(_last_position_only)
         self._uses_cache = self._cache_agrees([[1, 2, 3], [1, 2, 3]])
@@ -47,48 +40,44 @@ class Sampler:
             log.info("Answers are generated %s, which is slower, as this model would score them differently.", how)
 
     @torch.no_grad()
-    def sample(self, requests: Sequence[SamplingRequest], between_tokens: Callable[[], None]) -> list[list[int]]:
-        """Gives the token ids of each completion, including its stop token if it reached one."""
+    def sample(self, requests: Sequence[TokenRequest], between_tokens: Callable[[], None]) -> list[Tokens]:
         return [completion for batch in self._batches(requests) for completion in self._sample(batch, between_tokens)]
 
-    def _batches(self, requests: Sequence[SamplingRequest]) -> Iterator[list[SamplingRequest]]:
-        batch: list[SamplingRequest] = []
+    def _batches(self, requests: Sequence[TokenRequest]) -> Iterator[list[TokenRequest]]:
+        batch: list[TokenRequest] = []
         for request in requests:
-            width = max(len(each.prompt) + each.limit for each in (*batch, request))
+            width = max(len(each.prompt) + each.max_tokens for each in (*batch, request))
             is_full = (len(batch) + 1) * width > self._max_tokens
-            if batch and (
-                is_full or not (self._batches_different_prompts or np.array_equal(request.prompt, batch[0].prompt))
-            ):
+            if batch and (is_full or not (self._batches_different_prompts or request.prompt == batch[0].prompt)):
                 yield batch
                 batch = []
             batch.append(request)
         if batch:
             yield batch
 
-    def _sample(self, requests: list[SamplingRequest], between_tokens: Callable[[], None]) -> list[list[int]]:
-        decoder = _Decoder(self._model, [each.prompt.tolist() for each in requests], self._device, self._uses_cache)
-        completions: list[list[int]] = [[] for _ in requests]
+    def _sample(self, requests: list[TokenRequest], between_tokens: Callable[[], None]) -> list[Tokens]:
+        decoder = _Decoder(self._model, [list(each.prompt) for each in requests], self._device, self._uses_cache)
+        completions = [Tokens([], []) for _ in requests]
         unfinished, position = list(range(len(requests))), 0
         while True:
             heartbeat.beat()
             between_tokens()
-            tokens = self._next_tokens(decoder.logits, [requests[index] for index in unfinished], position)
+            tokens, logprobs = _next_tokens(decoder.logits, [requests[index] for index in unfinished], position)
             position += 1
             kept = []
-            for row, (index, token) in enumerate(zip(unfinished, tokens.tolist(), strict=True)):
-                completions[index].append(token)
-                if token not in self._stop_ids and len(completions[index]) < requests[index].limit:
+            for row, (index, token, logprob) in enumerate(zip(unfinished, tokens.tolist(), logprobs.tolist(), strict=True)):
+                completions[index].ids.append(token)
+                completions[index].logprobs.append(logprob)
+                if token in requests[index].stop_ids:
+                    completions[index] = replace(completions[index], finish_reason="stop")
+                elif position >= requests[index].max_tokens:
+                    completions[index] = replace(completions[index], finish_reason="length")
+                else:
                     kept.append(row)
             if not kept:
                 return completions
             unfinished = [unfinished[row] for row in kept]
             decoder.advance(tokens, kept)
-
-    def _next_tokens(self, logits: Tensor, requests: list[SamplingRequest], position: int) -> Tensor:
-        if not self._temperature:
-            return logits.argmax(1)
-        keys = np.array([request.seed for request in requests], dtype=np.uint64)
-        return draw(logits.float() / self._temperature, keys, position)
 
     @torch.no_grad()
     def _cache_agrees(self, prompts: list[list[int]]) -> bool:
@@ -104,6 +93,14 @@ class Sampler:
         plain = _Decoder(self._model, [[*prompts[0], 6, 8]], self._device, uses_cache=False)
         gap = decoder.logits.float().log_softmax(1) - plain.logits.float().log_softmax(1)
         return bool(gap.nan_to_num(0, 0, 0).abs().mean() <= self._tolerance and not decoder.logits.isnan().any())
+
+
+def _next_tokens(logits: Tensor, requests: list[TokenRequest], position: int) -> tuple[Tensor, Tensor]:
+    """Returns a token for each request, and its log-probability."""
+    temperature, keys = requests[0].temperature, np.array([request.seed for request in requests], dtype=np.uint64)
+    logits = logits.float() / (temperature or 1)
+    tokens = draw(logits, keys, position) if temperature else logits.argmax(1)
+    return tokens, logits.log_softmax(1).gather(1, tokens[:, None])[:, 0]
 
 
 def _last_position_only(_layer: Any, inputs: tuple[Tensor]) -> tuple[Tensor] | None:

@@ -61,8 +61,8 @@ class Episode(Document):
     # Why the episode is left out of its group, in words that complete "The agent …".
     failure: str | None = None
     traceback: str | None = None
-    # A failed episode is run again once the job has been revived more often than this.
-    revivals: int = 0
+    # The fence's number of the attempt that ran it.
+    writer: int = 0
 
     @property
     def key(self) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from finetune_api.base import Document
+from finetune_api.base import Document, digest_of
 from finetune_api.spec import METHODS, WHAT, Spec
 from finetune_api.what import Adapter, Model
 from finetune_worker.common.errors import RunMismatch
@@ -79,6 +79,13 @@ class Identity(Document):
     def start_step(self) -> int:
         """The run's own steps come after this one."""
         return self.fork.step if self.fork else 0
+
+    @property
+    def made_from(self) -> str:
+        """A digest of what the run trains. Until the first step has finished, an edit may change it."""
+        fork = self.fork and (self.fork.run_id, self.fork.step)
+        spec = Spec.model_validate(self.spec).model_dump(mode="json", exclude_defaults=True, exclude={"storage"})
+        return digest_of({"spec": spec, "data": self.data_key, "code": self.code_fingerprint, "fork": fork})
 
     @property
     def is_of_first_release(self) -> bool:

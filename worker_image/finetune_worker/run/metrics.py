@@ -37,6 +37,11 @@ class StepRecord(Document):
     rewards: dict[str, float] | None = None
     completion_length: float | None = None
     kl: float | None = None
+    failed_episodes: int | None = None
+    # The most steps by which the policy that sampled one of the step's episodes lagged.
+    staleness: int | None = None
+    # The mean absolute difference between the sampler's log-probabilities and the trainer's.
+    log_prob_gap: float | None = None
     # The evaluation's fields stay last, so that an evaluated line begins as it did when its step was saved.
     eval_loss: float | None = None
     eval_accuracy: float | None = None

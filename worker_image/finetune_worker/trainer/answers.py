@@ -14,7 +14,7 @@ from finetune_worker.methods.base import Method, Pause
 from finetune_worker.models.loaders import context_length, declared_stop_ids, load_tokenizer
 from finetune_worker.rollout.built_in_metrics import METRICS, Answer
 from finetune_worker.rollout.functions import FunctionClient
-from finetune_worker.rollout.sampler import Sampler, SamplingRequest
+from finetune_worker.inference.base import TokenRequest
 from finetune_worker.rollout.shares import Shares
 from finetune_worker.run.evaluations import write_answers
 
@@ -35,32 +35,33 @@ class AnswerEvaluator:
         self._functions = (
             FunctionClient("metric", self._own, self._spec.failure_policy, run.user_code) if self._own else None
         )
-        self._tokenizer = load_tokenizer(model_spec.files)
-        self._stop_ids = {*declared_stop_ids(model_spec.files, self._tokenizer), *run.turn_end_ids}
+        self._tokenizer, self._stop_ids = method.chat_format.tokenizer, frozenset(method.chat_format.stop_ids)
         self._special_tokens = [
             token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special
         ]
         self._context = max(context_length(model_spec.config) or 2**62, self._spec.data.max_length or 0)
-        self._policy, self._shares = method.policy_copy, Shares(method.group)
-        self._sampler = Sampler(self._policy.model, method.setup, self._stop_ids, temperature=0)
+        self._generation, self._shares = method.generation, Shares(method.group)
 
     def run(self, step: int, pause: Pause) -> dict[str, float]:
         """Returns the mean of each metric, the same on every rank."""
-        self._policy.refresh()
-        lines = self._shares.map(lambda own: self._answer(own, pause), self._prompts)
+        answered = list(zip(self._prompts, self._generate(step, pause), strict=True))
+        lines = self._shares.map(lambda own: [self._score(*pair) for pair in own], answered)
         if self._leads:
             self._run.fence.check()
             write_answers(self._run.store, step, lines)
         names = (metric.name for metric in self._spec.evaluation.metrics)
         return {name: math.fsum(line["metrics"][name] for line in lines) / len(lines) for name in names}
 
-    def _answer(self, prompts: Sequence[HeldOutPrompt], pause: Pause) -> list[dict[str, Any]]:
-        limits = [min(self._spec.evaluation.max_new_tokens, self._context - len(prompt.ids)) for prompt in prompts]
+    def _generate(self, step: int, pause: Pause) -> list[list[int]]:
+        prompts = [prompt.ids for prompt in self._prompts]
+        limits = [min(self._spec.evaluation.max_new_tokens, self._context - len(prompt)) for prompt in prompts]
         # Prompts of like length share a batch, which saves padding. One that fills the context gets no answer.
-        order = sorted((index for index, limit in enumerate(limits) if limit > 0), key=lambda i: len(prompts[i].ids))
-        requests = [SamplingRequest(np.array(prompts[index].ids, np.int32), limits[index], 0) for index in order]
-        generated = dict(zip(order, self._sampler.sample(requests, pause), strict=True))
-        return [self._score(prompt, generated.get(index, [])) for index, prompt in enumerate(prompts)]
+        order = sorted((index for index, limit in enumerate(limits) if limit > 0), key=lambda i: len(prompts[i]))
+        requests = [TokenRequest(prompts[index], limits[index], 0, self._stop_ids, temperature=0) for index in order]
+        self._generation.provide(step, pause)
+        with self._generation.turn():
+            generated = dict(zip(order, self._generation.complete(step, requests, pause), strict=True))
+        return [generated[index].ids if index in generated else [] for index in range(len(prompts))]
 
     def _score(self, prompt: HeldOutPrompt, ids: list[int]) -> dict[str, Any]:
         """Returns the answer's line for the run folder."""

@@ -56,8 +56,15 @@ def build(context: AttemptContext) -> Components:
     if fork and (reference := reference_of(fork)):
         load_copied(context, strategy, reference, with_moments=False)
         key = f"{key} {fork.run_id} {fork.step}"
-    turn_end_ids = run.data.turn_end_ids
-    method = method_class(Run(strategy, train, held, batch_sampler, key, turn_end_ids, store, context.fence, user_code))
+    method = method_class(
+        Run(
+            *(strategy, train, held, batch_sampler, key, run.data.turn_end_ids, store, context.fence, user_code),
+            launch=context.launch,
+            identity=run.identity,
+            announce=context.reporter.announce,
+            warn=context.reporter.log_and_warn,
+        )
+    )
     if context.launch.local_rank == 0:
         # All initial weights have been read by now, some time after rank 0 took the model's fingerprint.
         strategy.setup.model_spec.files.require_unchanged()

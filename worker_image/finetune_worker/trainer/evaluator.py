@@ -33,9 +33,11 @@ class Evaluator:
         return step == self.total_steps or bool(every and step % every == 0)
 
     def run(self, step: int, pause: Pause) -> Figures | None:
-        """Every rank calls this and gets the same figures, or None if the loss is not finite."""
+        """Every rank calls this and gets the same figures, or None if there is no finite loss."""
         parts = sequential_batches(len(self.dataset), self.method.part_size)
-        figures = self.method.evaluate((Step.of(0, rows, self.dataset, self.method.deal) for rows in parts), pause)
+        figures = self.method.evaluate((Step.of(step, rows, self.dataset, self.method.deal) for rows in parts), pause)
+        if not figures:
+            return None
         if not math.isfinite(loss := figures["eval_loss"]):
             log.warning("The evaluation's loss is %s, so it is not recorded. Try another strategy.precision.", loss)
             return None

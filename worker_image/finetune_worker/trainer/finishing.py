@@ -20,6 +20,7 @@ def finish(context: AttemptContext, components: Components, leader: Leader, chec
     leader.snapshots.catch_up(newest)
     # The last evaluation and those snapshots may have made older checkpoints needless.
     checkpointer.catalog.prune(newest, recorder.history())
+    components.method.finish()
     result = Result(
         run_id=components.identity.run_id,
         strategy=resolved_spec.strategy.type,

@@ -12,6 +12,7 @@ from finetune_worker.common.errors import InvalidData, InvalidModel, JobError, R
 from finetune_worker.common.launch import Launch
 from finetune_worker.data.dataset import DataSummary, verified_summary
 from finetune_worker.data.discovery import FoundSource, find_sources, sources_of
+from finetune_worker.data.formats import reader_of
 from finetune_worker.data.held_out_prompts import read_prompts
 from finetune_worker.models.files import ModelFiles, locate
 from finetune_worker.run import FORMAT_VERSION, identity, parent
@@ -103,7 +104,7 @@ def _locate_or_borrow(spec: Spec, inputs: Inputs, earlier: ParentRun) -> tuple[M
 
 def tokenises_alike(spec: Spec, other: Spec) -> bool:
     """Whether the two jobs make the same tokens of the same files."""
-    return (spec.data, spec.method, spec.model) == (other.data, other.method, other.model)
+    return (spec.data, reader_of(spec), spec.model) == (other.data, reader_of(other), other.model)
 
 
 def _check_recorded(spec: Spec, inputs: Inputs, store: Store, recorded: Identity, is_new_job: bool) -> CheckedFolder:
@@ -155,6 +156,8 @@ def _parent_run_id(inputs: Inputs) -> str | None:
 def _identify(spec: Spec, inputs: Inputs, files: ModelFiles, data: list[str], code: CodeFiles | None) -> Identity:
     model = files.fingerprint()
     made_from = [FORMAT_VERSION, TOKENIZATION_VERSION, model, data, spec.digest({"data", "method"})]
+    if spec.agent:
+        made_from.append(reader_of(spec))
     if spec.model.chat_template or spec.model.chat_template_args:
         made_from.append(spec.model.digest({"chat_template", "chat_template_args"}))
     if fetched_template := files.chat_template if spec.model.chat_template_from else None:

@@ -11,6 +11,7 @@ from finetune_worker.common.errors import InvalidData, InvalidModel
 from finetune_worker.data.chat_template import TemplateOrigin
 from finetune_worker.data.dataset import Dataset, DataSummary
 from finetune_worker.data.discovery import FoundSource
+from finetune_worker.data.formats import reader_of
 from finetune_worker.data.held_out_prompts import ANSWER_COLUMNS, HeldOutPrompt, PromptReader
 from finetune_worker.data.preparation import write_dataset
 from finetune_worker.data.sources import SourceReader
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 # This is part of a new run's data key. It has to rise whenever the same rows and settings give other tokens, or a run
 # would take the tokens that an earlier release left in its folder before the first step.
-TOKENIZATION_VERSION = 2
+TOKENIZATION_VERSION = 3
 
 
 def prepare(
@@ -39,7 +40,7 @@ def prepare(
     """`tokenizer` is the model's, if the caller has already loaded it."""
     heartbeat.begin("tokenising the data")
     max_length, example_tokenizer = _max_length(spec.data, files), _example_tokenizer(spec, files, tokenizer)
-    reader = SourceReader(spec.data, example_tokenizer, max_length, spec.method)
+    reader = SourceReader(spec.data, example_tokenizer, max_length, reader_of(spec))
     return write_dataset(spec.data, sources, example_tokenizer, reader, store, key, before_commit)
 
 
@@ -49,7 +50,7 @@ def prepare_prompts(
     """Makes the prompts for evaluation.metrics, of the held-out rows that `prepare` has stored."""
     heartbeat.begin("reading the held-out prompts")
     example_tokenizer = _example_tokenizer(spec, files, tokenizer)
-    reader = PromptReader(spec.data, example_tokenizer, _max_length(spec.data, files), spec.method)
+    reader = PromptReader(spec.data, example_tokenizer, _max_length(spec.data, files), reader_of(spec))
     return reader.prompts(sources, Dataset(store, key, "eval"))
 
 

@@ -44,8 +44,8 @@ class Header:
         if all(cell.strip("\ufeff ") == name for name, cell in zip(self.names, cells, strict=False)):
             return BadRow("the row repeats the header")
         named = {name: cell for name, cell in zip(self.names, cells, strict=False) if name}
-        # Reward functions get a cell that holds messages as a list.
-        if source.format == "prompt":
+        # The user's functions get a cell that holds messages as a list.
+        if formats.goes_to_functions(source):
             return {name: embedded.turns_or_text(cell) for name, cell in named.items()}
         return named
 
@@ -71,7 +71,8 @@ def accept(header: Header, first_line: int, source: Source, warnings: DataWarnin
         # Of names that differ in letter case, the one that is spelled as the source asks is taken.
         asked = [name for name in source.columns.values() if name.casefold() == folded] or [folded]
         is_chosen = names.count(asked[0]) == 1 or (source.templates and len(set(names)) == len(names))
-        if len(names) > 1 and not is_chosen and column_use.is_content(names[0], source):
+        is_lost = formats.takes_any_columns(source) and len(set(names)) < len(names)
+        if is_lost or (len(names) > 1 and not is_chosen and column_use.is_content(names[0], source)):
             raise BadFile(header.line, f"the header has the column {asked[0]!r} twice. Rename one.")
 
 

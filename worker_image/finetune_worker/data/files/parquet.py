@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune_api.what import Source
-from finetune_worker.data import column_use
+from finetune_worker.data import column_use, formats
 from finetune_worker.data.decoders.process import OverLimit, Undecodable
 from finetune_worker.data.files.opening import OpenFile
 from finetune_worker.data.files.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadFile, Record, over_memory
@@ -52,7 +52,7 @@ def _rows(file: OpenFile, path: Path, source: Source) -> Iterator[dict[str, Any]
     wanted = [
         name
         for name, kind in columns
-        if column_use.is_read(name, source) or (source.format == "prompt" and "binary" not in kind)
+        if column_use.is_read(name, source) or (formats.goes_to_functions(source) and "binary" not in kind)
     ]
     probed = [name for name in names if name not in wanted and column_use.is_media(name)]
     if twice := [name for name, count in Counter([*wanted, *probed]).items() if count > 1]:

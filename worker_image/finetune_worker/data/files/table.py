@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import TextIO
 
 from finetune_api.what import Source
+from finetune_worker.data import formats
 from finetune_worker.data.files import header as headers
 from finetune_worker.data.files.header import LINES_ABOVE_HEADER, Header
 from finetune_worker.data.files.opening import OpenFile
@@ -42,7 +43,7 @@ def read(file: OpenFile, source: Source, warnings: DataWarnings) -> Iterator[Rec
         top = top_lines(_within_limit(text))
     if not top:
         return
-    if not (header := find_header(top, source)):
+    if not (header := _header_by_shape(top) if formats.takes_any_columns(source) else find_header(top, source)):
         for number, line in top:
             require_decoded(line, number, file.encoding)
         raise headers.missing(fitting_header(top), source)
@@ -92,6 +93,13 @@ def fitting_header(top: Lines) -> Header:
     shape, last = (likely.separator, len(likely.names)), likely.line + _TITLE_LINES
     others = (each for each in several if each.line <= last and (each.separator, len(each.names)) != shape)
     return next((header for header in (likely, *others) if rows_that_fit(below, header)), likely)
+
+
+def _header_by_shape(top: Lines) -> Header:
+    """Finds the header without knowing any name. In a table of one column, a later line may hold a separator."""
+    header, lines = fitting_header(top), dict(top)
+    below = [lines.get(number, "\n") for number in range(1, min(top[-1][0], _MAX_TOP_LINE) + 1)]
+    return header if header.line == top[0][0] or rows_that_fit(below, header) else next(_splits(top, 0))
 
 
 def rows_that_fit(lines: list[str], header: Header) -> int:

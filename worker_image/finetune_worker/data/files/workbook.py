@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from finetune_api.what import Source
-from finetune_worker.data import column_use
+from finetune_worker.data import column_use, formats
 from finetune_worker.data.decoders.process import OverLimit, Undecodable
 from finetune_worker.data.files import header as headers
 from finetune_worker.data.files.header import LINES_ABOVE_HEADER, Header
@@ -62,8 +62,10 @@ def _tables(rows: "Iterable[SheetRow]", source: Source, warnings: DataWarnings, 
         warnings.file = _in_sheet(file_name, sheet) if names_sheets else file_name
         top = list(itertools.islice(sheet_rows, LINES_ABOVE_HEADER + 1))
         candidates = list(_candidates(top))
-        if not (header := headers.choose(candidates, source)):
-            others[sheet] = next((found for found in candidates if sum(map(bool, found.names)) > 1), candidates[0])
+        likely = next((found for found in candidates if sum(map(bool, found.names)) > 1), candidates[0])
+        is_any = formats.takes_any_columns(source) and any(likely.names)
+        if not (header := likely if is_any else headers.choose(candidates, source)):
+            others[sheet] = likely
             continue
         tables.append(sheet)
         headers.accept(header, top[0].line, source, warnings)
@@ -92,8 +94,7 @@ def _candidates(top: "list[SheetRow]") -> Iterator[Header]:
 
 
 def _is_used(name: str, source: Source) -> bool:
-    # Reward functions get every column.
-    return source.format == "prompt" or column_use.is_read(name, source)
+    return formats.goes_to_functions(source) or column_use.is_read(name, source)
 
 
 def _check(row: "SheetRow", header: Header, used: set[int], warnings: DataWarnings) -> BadRow | None:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
+from finetune_api.spec import Spec
 from finetune_api.what import METHOD_FORMATS, Source
 from finetune_worker.data import column_templates
 from finetune_worker.data.columns import (
@@ -34,6 +35,7 @@ from finetune_worker.data.formats import (
     prompt_completion,
     row_settings,
     sharegpt,
+    task,
     text,
 )
 from finetune_worker.data.rows import BadRow, Example, Text
@@ -49,7 +51,11 @@ _FORMATS: dict[str, ModuleType] = {
     "text": text,
     "preference": preference,
     "prompt": prompt,
+    "task": task,
 }
+_AGENT = "agent"
+# What reads the rows decides their format, if it is one of these.
+_FIXED_FORMATS = {**METHOD_FORMATS, _AGENT: "task"}
 
 
 def _column_sets(module: ModuleType) -> tuple[tuple[str, ...], ...]:
@@ -65,8 +71,22 @@ KNOWN_COLUMNS = frozenset(
 ).union(foreign_columns.JUDGED)
 
 
+def reader_of(spec: Spec) -> str:
+    """Names what the job's rows are for, as `for_method` takes it: its agent, or else its method."""
+    return _AGENT if spec.agent else spec.method
+
+
 def for_method(source: Source, method: str) -> Source:
-    return source.model_copy(update={"format": METHOD_FORMATS.get(method, source.format)})
+    return source.model_copy(update={"format": _FIXED_FORMATS.get(method, source.format)})
+
+
+def goes_to_functions(source: Source) -> bool:
+    """Tells whether the user's own functions get all of a row's columns."""
+    return source.format in ("prompt", "task")
+
+
+def takes_any_columns(source: Source) -> bool:
+    return source.format == "task"
 
 
 class ExampleReader:
@@ -97,7 +117,8 @@ class ExampleReader:
                     f"{self._field} sets the column {column}, which is left out. This format has no such column"
                 )
         offered = () if module is text else ("system", "tools")
-        foreign_columns.check(columns, self._used(columns), offered, goes_to_rewards=module is prompt)
+        if module is not task:
+            foreign_columns.check(columns, self._used(columns), offered, goes_to_rewards=module is prompt)
         return _as_passage(example, record) if rendered and isinstance(example, Text) else example
 
     def finish(self) -> None:
@@ -184,7 +205,7 @@ def describe_required_columns(source: Source) -> str:
 def _candidates(source: Source) -> dict[str, ModuleType]:
     if source.format != "auto":
         return {source.format: _FORMATS[source.format]}
-    usual = {name: module for name, module in _FORMATS.items() if name not in METHOD_FORMATS.values()}
+    usual = {name: module for name, module in _FORMATS.items() if name not in _FIXED_FORMATS.values()}
     # Mapping or building a format's columns says which format is meant, whatever else the row holds.
     for given in (source.templates, source.columns):
         if named := {name: module for name, module in usual.items() if not given.keys().isdisjoint(module.COLUMNS)}:

@@ -1,8 +1,10 @@
 """The `prompt` format: what the model answers in a rollout, as text, as a conversation or as Alpaca's columns."""
 
+import json
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from finetune_worker.data.columns import Columns, folded
+from finetune_worker.data.columns import Columns, as_list, folded
 from finetune_worker.data.formats import alpaca, gemini, messages, prompt_completion, sharegpt
 from finetune_worker.data.formats.conversation import read_messages
 from finetune_worker.data.formats.tools import read_tools
@@ -30,24 +32,38 @@ ALTERNATIVES = tuple((column,) for column in _READERS if column not in COLUMNS)
 
 
 def read(columns: Columns) -> Prompt:
-    column, context = context_of(columns)
-    given = alpaca.prompt_of(columns) if column == "instruction" else columns.get(column)
+    column, context, left_out = _read_context(columns, ())
+    given = alpaca.prompt_of(columns) if column == "instruction" else _without_last(columns.get(column), left_out)
     others = columns.without("prompt")
     return Prompt(context, {**others, "prompt": given})
 
 
 def context_of(columns: Columns, answers: Sequence[str] = ()) -> tuple[str, Chat | str]:
     """Returns the name of the prompt's column, and the prompt. `answers` are the texts of a pair's answers."""
+    return _read_context(columns, answers)[:2]
+
+
+def _without_last(turns: Any, count: int) -> Any:
+    """Takes the turns that the model does not see off a cell, which otherwise stays as the row has it."""
+    if not count:
+        return turns
+    kept = as_list(turns, "the prompt", "messages")[:-count]
+    return json.dumps(kept, ensure_ascii=False, default=str) if isinstance(turns, str) else kept
+
+
+def _read_context(columns: Columns, answers: Sequence[str]) -> tuple[str, Chat | str, int]:
+    """Also returns the number of turns that are left out at the end."""
     # A column that the source maps comes first.
     column = next(filter(columns.__contains__, sorted(_READERS, key=columns.is_mapped, reverse=True)), None)
     if not column:
         raise BadRow(f"the row has no prompt, which is in one of the columns {', '.join(_READERS)}")
     context = _READERS[column](columns)
     if isinstance(context, Chat):
-        return column, Chat(_up_to_the_answer(context.messages, columns, column, answers), context.tools)
+        turns = _up_to_the_answer(context.messages, columns, column, answers)
+        return column, Chat(turns, context.tools), len(context.messages) - len(turns)
     if not context.strip():
         raise BadRow("the prompt is empty, so there is nothing to answer")
-    return column, context
+    return column, context, 0
 
 
 def _up_to_the_answer(turns: list[Message], columns: Columns, column: str, answers: Sequence[str]) -> list[Message]:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from finetune_worker.data.columns import Columns, as_number, is_empty
 from finetune_worker.data.embedded import parsed, require_shallow
-from finetune_worker.data.rows import BadRow, Chat, Completion, Example, PreferencePair, Prompt, Text
+from finetune_worker.data.rows import BadRow, Chat, Completion, Example, PreferencePair, Prompt, Task, Text
 
 # The first is TRL's, and the second Mistral's.
 _ARGUMENTS, _ONLY_LAST = COLUMNS = ("chat_template_kwargs", "only_last")
@@ -15,7 +15,7 @@ Settable = TypeVar("Settable", bound=Chat | Completion | Prompt)
 
 def applied(example: Example, columns: Columns) -> Example:
     match example:
-        case Text():
+        case Text() | Task():
             return example
         case PreferencePair():
             return PreferencePair(_applied(example.chosen, columns), _applied(example.rejected, columns))

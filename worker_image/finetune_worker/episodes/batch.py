@@ -1,0 +1,59 @@
+"""Takes the episodes of one step or evaluation from wherever an earlier attempt left them, until all are stored."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from itertools import chain
+from typing import Any, TypeVar
+
+from finetune_worker.episodes.archive import Archive
+from finetune_worker.episodes.scoring import Scorer
+from finetune_worker.episodes.tasks import Task
+from finetune_worker.run.episodes import Episode, Occasion
+
+T = TypeVar("T")
+Play = Callable[[Task], Awaitable[Episode]]
+
+
+class Batch:
+    def __init__(self, occasion: Occasion, groups: list[list[Task]], archive: Archive, scorer: Scorer) -> None:
+        self._occasion, self._groups, self._archive, self._scorer = occasion, groups, archive, scorer
+        self._known = archive.read(occasion)
+        self._has_changed = False
+
+    @property
+    def lacks_episodes(self) -> bool:
+        return any(task.key not in self._known for task in chain(*self._groups))
+
+    async def run(self, play: Play, stores_unscored: bool) -> list[list[Episode]]:
+        """`stores_unscored` keeps an episode safe while its rewards run, for episodes that may not be repeated."""
+        groups = await _all(self._run_group(tasks, play, stores_unscored) for tasks in self._groups)
+        if self._has_changed or list(self._known) != [task.key for task in chain(*self._groups)]:
+            await self._archive.complete(self._occasion, list(chain(*groups)))
+        return groups
+
+    async def _run_group(self, tasks: list[Task], play: Play, stores_unscored: bool) -> list[Episode]:
+        group = await _all(self._run_episode(task, play, stores_unscored) for task in tasks)
+        return list(map(self._keep, await self._scorer.score_group(tasks, group)))
+
+    async def _run_episode(self, task: Task, play: Play, stores_unscored: bool) -> Episode:
+        if not (episode := self._known.get(task.key)):
+            episode = await play(task)
+            if stores_unscored:
+                self._keep(episode)
+        return self._keep(await self._scorer.score(task, episode))
+
+    def _keep(self, episode: Episode) -> Episode:
+        if self._known.get(episode.key) is not episode:
+            self._known[episode.key], self._has_changed = episode, True
+            self._archive.add(self._occasion, episode)
+        return episode
+
+
+async def _all(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Runs all of it at once. The first error ends the rest."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
