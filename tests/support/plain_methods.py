@@ -7,7 +7,9 @@ import numpy as np
 import torch
 
 from finetune_worker.common import seeds
-from finetune_worker.rollout.sampler import draw
+from finetune_worker.inference.drawing import draw
+from finetune_worker.run.episodes import Occasion, read_episodes
+from finetune_worker.storage.folder_store import FolderStore
 
 
 def tokens_of(tokenizer, messages, last_only=False):
@@ -96,6 +98,33 @@ class Grpo(Dpo):
             exec(reward.source, names := {})
             total += reward.weight * names["reward"](completion=completion, **row)
         return total
+
+
+def stored_episodes(folder, step, is_evaluation=False):
+    return read_episodes(FolderStore(folder), Occasion(step, is_evaluation))
+
+
+class Replay(Dpo):
+    """grpo on the tokens and rewards that a run has stored."""
+
+    def __init__(self, folder, spec, tokenizer, model):
+        super().__init__(spec, tokenizer, model)
+        self.folder = folder
+
+    def losses(self, step, rows):
+        settings, episodes = self.spec.grpo, [each for each in stored_episodes(self.folder, step) if not each.failure]
+        assert {episode.row for episode in episodes} <= {index for index, _ in rows}
+        generated = sum(label != -100 for each in episodes for own in each.sequences for label in own.labels)
+        for episode in episodes:
+            rewards = [each.reward for each in episodes if each.row == episode.row]
+            spread = statistics.stdev(rewards) if len(rewards) > 1 else 0
+            advantage = (episode.reward - statistics.mean(rewards)) / (spread + 1e-4)
+            for sequence in episode.sequences:
+                own = log_probs(self.model, sequence.ids, sequence.labels, settings.temperature)
+                gap = log_probs(self.reference, sequence.ids, sequence.labels, settings.temperature) - own
+                ratio = (own.detach() - torch.tensor(sequence.log_probs)).exp().clamp(max=settings.max_importance_ratio)
+                gain = advantage * ratio * (1 + own - own.detach())
+                yield (settings.beta * (gap.exp() - gap - 1) - gain).sum() / generated
 
 
 METHODS = {"sft": Sft, "dpo": Dpo, "grpo": Grpo}

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from finetune_api.spec import Spec
 from finetune_worker.distributed.tensor_shards import TensorShard
 from finetune_worker.models.lora import fill_initial
-from tests.support.plain_methods import METHODS
+from tests.support.plain_methods import METHODS, Replay
 
 
 def assert_parity(curve, expected, loss=1e-4, norm=1e-3):
@@ -38,9 +38,17 @@ def plain_curve(spec):
 
 def plain_run(spec):
     """Returns each step's loss and gradient norm, and the trained model."""
-    return _plain_run(
+    return _cached_run(
         spec.model_dump_json(include={"model", "data", "method", "dpo", "grpo", "lora", "training"}, exclude_none=True)
     )
+
+
+def assert_trained_on_its_episodes(trial):
+    """Compares a grpo run with a plain loop over the episodes that it has stored."""
+    losses, norms = zip(*_plain_run(trial.spec(), functools.partial(Replay, trial.folder))[0], strict=True)
+    assert [loss for loss, _ in trial.curve] == pytest.approx(losses, abs=1e-4)
+    assert [norm for _, norm in trial.curve] == pytest.approx(norms, rel=1e-3)
+    assert max(norms) > 0
 
 
 def _with_adapter(model, spec):
@@ -102,14 +110,18 @@ def logits(model):
 
 
 @functools.cache
-def _plain_run(spec_json):
+def _cached_run(spec_json):
     spec = Spec.model_validate(json.loads(spec_json))
+    return _plain_run(spec, METHODS[spec.method])
+
+
+def _plain_run(spec, make_method):
     assert not spec.data.shuffle
     training = spec.training
     tokenizer = AutoTokenizer.from_pretrained(spec.model.path)
     model = _initial_model(spec).train()
     lines = Path(spec.data.train[0].path).read_text(encoding="utf-8").splitlines()
-    samples, method = list(enumerate(map(json.loads, lines))), METHODS[spec.method](spec, tokenizer, model)
+    samples, method = list(enumerate(map(json.loads, lines))), make_method(spec, tokenizer, model)
     epoch = [samples[start : start + training.batch_size] for start in range(0, len(samples), training.batch_size)]
     steps = training.max_steps or math.ceil(training.epochs * len(epoch))
 

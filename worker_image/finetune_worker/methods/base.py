@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 from finetune_api.spec import Spec
+from finetune_worker.common.launch import Launch
 from finetune_worker.data.batch_sampler import BatchSampler
 from finetune_worker.data.dataset import Dataset
 from finetune_worker.data.micro_batches import MicroBatch
 from finetune_worker.data.prefetcher import Step
 from finetune_worker.data.rows import Row
-from finetune_worker.common.launch import Launch
 from finetune_worker.models.loaders import context_length, declared_stop_ids, load_tokenizer
 from finetune_worker.rollout.generation import Generation, GenerationSetup
 from finetune_worker.rollout.placement import generation_for
-from finetune_worker.run.identity import Identity
-from finetune_worker.serving.chat_format import ChatFormat
 from finetune_worker.rollout.policy_copy import PolicyCopy
 from finetune_worker.rollout.user_code import UserCode
+from finetune_worker.run.identity import Identity
+from finetune_worker.serving.chat_format import ChatFormat
 from finetune_worker.storage.fence import Fence
 from finetune_worker.storage.store import Store
 from finetune_worker.strategies.base import LossFunction, Measure, Strategy

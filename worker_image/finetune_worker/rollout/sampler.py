@@ -2,14 +2,13 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
@@ -65,7 +64,9 @@ class Sampler:
             tokens, logprobs = _next_tokens(decoder.logits, [requests[index] for index in unfinished], position)
             position += 1
             kept = []
-            for row, (index, token, logprob) in enumerate(zip(unfinished, tokens.tolist(), logprobs.tolist(), strict=True)):
+            for row, (index, token, logprob) in enumerate(
+                zip(unfinished, tokens.tolist(), logprobs.tolist(), strict=True)
+            ):
                 completions[index].ids.append(token)
                 completions[index].logprobs.append(logprob)
                 if token in requests[index].stop_ids:

@@ -1,20 +1,17 @@
 """evaluation.metrics: has the model answer the held-out prompts greedily, scores the answers and stores them."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from finetune_worker.common import seeds
 from finetune_worker.common.errors import StorageUnavailable
 from finetune_worker.data.held_out_prompts import HeldOutPrompt, file_name, read_prompts
+from finetune_worker.inference.base import TokenRequest
 from finetune_worker.methods.base import Method, Pause
-from finetune_worker.models.loaders import context_length, declared_stop_ids, load_tokenizer
+from finetune_worker.models.loaders import context_length
 from finetune_worker.rollout.built_in_metrics import METRICS, Answer
 from finetune_worker.rollout.functions import FunctionClient
-from finetune_worker.inference.base import TokenRequest
 from finetune_worker.rollout.shares import Shares
 from finetune_worker.run.evaluations import write_answers
 
