@@ -372,14 +372,10 @@ _METHODS = (
     Setting(("grpo",), "That block holds the settings of `method: grpo`.", axolotl="trl"),
     Setting(("grpo.generations",), trl_and_axolotl="num_generations"),
     Setting(("grpo.maxNewTokens",), "The default is 256, where TRL's is 512.", trl_and_axolotl="max_completion_length"),
-    Setting(
-        ("grpo.temperature",),
-        "It applies to sampling only, where TRL also applies it in the loss.",
-        trl_and_axolotl="temperature",
-    ),
+    Setting(("grpo.temperature",), trl_and_axolotl="temperature"),
     Setting(
         ("grpo.rewards",),
-        "Each has a `name`, a `weight` and the Python `source` of a function that scores one completion.",
+        "Each has a `name`, a `weight` and a function's `source` or `entrypoint`. TRL's functions work unchanged.",
         trl_and_axolotl="reward_funcs reward_weights",
     ),
     Setting(
@@ -388,7 +384,7 @@ _METHODS = (
         trl_and_axolotl="generation_batch_size",
     ),
     Setting(
-        note="grpo makes one update from each batch of rollouts, so the policy ratio is 1 and nothing is clipped.",
+        note="grpo makes one update from each batch of episodes, so it has none of PPO's clipping.",
         trl_and_axolotl="num_iterations epsilon epsilon_high importance_sampling_level",
         trl="steps_per_generation",
     ),
@@ -397,8 +393,24 @@ _METHODS = (
         trl_and_axolotl="scale_rewards mask_truncated_completions",
     ),
     Setting(
-        note="Each rank samples its own rollouts, without vLLM, from the whole distribution at `grpo.temperature`.",
-        trl_and_axolotl="use_vllm vllm_mode top_p top_k min_p repetition_penalty",
+        note="Training samples from the whole distribution at `grpo.temperature`.",
+        trl_and_axolotl="top_p top_k min_p repetition_penalty",
+    ),
+    Setting(
+        ("rollouts.engine: vllm",),
+        "vLLM runs in `rollouts.replicas` pods of its own, and never on the trainer's devices.",
+        trl_and_axolotl="use_vllm vllm_mode",
+    ),
+    Setting(("rollouts.tensorParallel",), trl="vllm_tensor_parallel_size"),
+    Setting(
+        ("grpo.maxImportanceRatio",),
+        "It caps each token's ratio, as TRL's mode `token_truncate` does.",
+        trl="vllm_importance_sampling_clip_max vllm_importance_sampling_mode",
+    ),
+    Setting(
+        ("grpo.maxCalls",),
+        "The loop over tools is your own function's, in `grpo.agent`.",
+        trl="max_tool_calling_iterations",
     ),
     Setting(
         needless=True,

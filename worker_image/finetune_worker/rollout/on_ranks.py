@@ -22,6 +22,8 @@ from finetune_worker.serving.chat_format import ChatFormat
 
 # Without staleness there is one version at a time, which is the policy's copy itself.
 _CURRENT = "policy"
+# The cache takes up to these shares of the memory that is free when the first request comes.
+_CACHE_SHARE_IN_TURNS, _CACHE_SHARE_BESIDE_TRAINING = 0.7, 0.2
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class RankGeneration(ConcurrentGeneration):
     def __init__(self, setup: GenerationSetup, policy: PolicyCopy, chat: ChatFormat) -> None:
         super().__init__(setup)
         self._policy, self._chat, self._takes_turns = policy, chat, not setup.launch.spec.max_staleness
-        self._own = BatchingSampler(policy.model, context_length=chat.context_length)
+        share = _CACHE_SHARE_IN_TURNS if self._takes_turns else _CACHE_SHARE_BESIDE_TRAINING
+        self._own = BatchingSampler(policy.model, context_length=chat.context_length, memory_share=share)
         self._served = {_CURRENT: ServedModel(_CURRENT, chat, self._own)}
         self._versions: list[int] = []
         self._offload = Offload(setup.strategy) if self._takes_turns else None
