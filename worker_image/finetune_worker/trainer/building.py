@@ -120,6 +120,8 @@ def _build_strategy(context: AttemptContext, needs: Needs) -> Strategy:
     log.info("Loading the model on %d %s ranks, for %s", group.size, group.device.type, chosen.reason)
     if group.leads and not chosen.fits:
         reporter.warn("MemoryShort", f"The job may run out of memory under {chosen.reason}")
+    if group.leads and chosen.warning:
+        reporter.log_and_warn("MemoryShort", chosen.warning)
 
     strategy_class = strategies.load(settings.type)
     if on_cpu:
@@ -133,6 +135,7 @@ def _build_strategy(context: AttemptContext, needs: Needs) -> Strategy:
         needs.weighs_targets_equally,
         chosen.keeps_whole_gradients,
         needs.temperature,
+        chosen.offloads_for_sampler,
     )
     return strategy_class(setup)
 
