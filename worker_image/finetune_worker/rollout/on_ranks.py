@@ -13,6 +13,7 @@ from finetune_worker.inference.base import TokenRequest, Tokens, TokenSampler, c
 from finetune_worker.inference.batching import BatchingSampler
 from finetune_worker.inference.pool import SamplerPool
 from finetune_worker.inference.remote import RemoteSampler
+from finetune_worker.models.loaders import context_length
 from finetune_worker.rollout.event_loop import EventLoop, listen
 from finetune_worker.rollout.generation import ConcurrentGeneration, GenerationSetup, Pause
 from finetune_worker.rollout.offload import Offload
@@ -40,10 +41,13 @@ class RankGeneration(ConcurrentGeneration):
 
     def __init__(self, setup: GenerationSetup, policy: PolicyCopy, chat: ChatFormat) -> None:
         super().__init__(setup)
-        self._policy, self._chat, self._takes_turns = policy, chat, not setup.launch.spec.max_staleness
+        self._policy, self._takes_turns = policy, not setup.launch.spec.max_staleness
+        # An evaluation's answers may go past data.maxLength, and each request brings its own stop tokens.
+        context = max(chat.context_length, context_length(setup.strategy.setup.model_spec.config) or 2**31)
+        self._chat = ChatFormat(chat.tokenizer, stop_ids=(), context_length=context)
         share = _CACHE_SHARE_IN_TURNS if self._takes_turns else _CACHE_SHARE_BESIDE_TRAINING
-        self._own = BatchingSampler(policy.model, context_length=chat.context_length, memory_share=share)
-        self._served = {_CURRENT: ServedModel(_CURRENT, chat, self._own)}
+        self._own = BatchingSampler(policy.model, context_length=context, memory_share=share)
+        self._served = {_CURRENT: ServedModel(_CURRENT, self._chat, self._own)}
         self._versions: list[int] = []
         self._offload = Offload(setup.strategy) if self._takes_turns else None
         self._loop, self._collectives = EventLoop("sampling"), HostCollectives()
