@@ -18,6 +18,7 @@ from finetune_worker.planner.forecast import forecast
 from finetune_worker.planner.hardware import Hardware
 from finetune_worker.planner.plan import plan
 from finetune_worker.planner.sizes import UNLIMITED, JobSizes, ParameterCounts
+from finetune_worker.rollout.vllm_limits import InvalidRollouts
 from tests.worker.test_auto import GIB, LLAMA, WITH_LORA, chosen
 from tests.worker.test_estimate import DATA
 
@@ -130,3 +131,12 @@ def test_engines_are_built_for_an_agents_whole_context_whatever_fits(tiny_model,
     assert JobSizes.of(ModelSpec(spec, files).outline, spec, no_tokens, SAMPLING).longest_sequence == longest
     warnings = forecast(spec, files, no_tokens, memory=2 * GIB).warnings
     assert ["An episode may grow to 4,194,304 tokens" in warning for warning in warnings] == [True] * warns
+
+
+def test_the_forecast_refuses_what_vllm_could_not_load(tiny_model):
+    folder = tiny_model()
+    job = {"model": {"path": str(folder)}, "data": {"train": [{"path": "rows.jsonl"}]}, "method": "grpo"}
+    job |= {"grpo": {"agent": {"external": True}}, "lora": {"alsoTrain": ["norm"]}}
+    spec = Spec.model_validate(job | {"rollouts": {"engine": "vllm", "replicas": 1}})
+    with pytest.raises(InvalidRollouts, match=r"lora\.alsoTrain"):
+        forecast(spec, ModelFiles(folder, "the test"), DATA, memory=None)

@@ -24,6 +24,7 @@ from finetune_worker.planner.plan import Plan, plan
 from finetune_worker.planner.serving import vllm_warnings
 from finetune_worker.planner.sizes import JobSizes
 from finetune_worker.rollout.functions import require_python
+from finetune_worker.rollout.vllm_limits import require_vllm_loads
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ def forecast(spec: Spec, files: ModelFiles, data: DataSummary, memory: int | Non
     checkpoint_bytes = sizes.parameters.trainable * CHECKPOINT_BYTES_PER_WEIGHT
     warnings = vllm_warnings(lora, model, bool(files.adapter)) if lora and not spec.output.merge else []
     chosen = plan(spec.strategy, sizes, ranks, hardware)
+    require_vllm_loads(spec, model, lora, chosen.settings.precision == "fp32" and hardware.device == "cuda")
     return Forecast(chosen, checkpoint_bytes, [*warnings, *filter(None, [chosen.warning])])
 
 
