@@ -34,13 +34,21 @@ RESULTS = {
 }
 
 
+def schemas(name, parameter):
+    """One for each of a tool's four conversations: bare twice, described, and with titles as pydantic writes them."""
+    bare = {"name": name, "parameters": {"type": "object", "properties": {parameter: {"type": "string"}}}}
+    described = {"type": "object", "properties": {parameter: {"type": "string", "description": f"The {parameter}."}}}
+    titled = {"properties": {parameter: {"title": parameter.title(), "type": "string"}}, "title": name.title()}
+    head, required = {"name": name, "description": f"Looks up the {name}."}, {"required": [parameter]}
+    return [bare, bare, *(head | {"parameters": parameters | required} for parameters in (described, titled))]
+
+
 def conversations():
     for name, parameter, question, field in OTHER_TOOLS:
-        parameters = {"type": "object", "properties": {parameter: {"type": "string"}}}
-        for argument, result in RESULTS[name].items():
+        for (argument, result), schema in zip(RESULTS[name].items(), schemas(name, parameter), strict=True):
             call = {"type": "function", "function": {"name": name, "arguments": {parameter: argument}}}
             yield {
-                "tools": [{"type": "function", "function": {"name": name, "parameters": parameters}}],
+                "tools": [{"type": "function", "function": schema}],
                 "messages": [
                     {"role": "user", "content": question.format(argument)},
                     {"role": "assistant", "tool_calls": [call]},
