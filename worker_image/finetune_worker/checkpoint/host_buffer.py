@@ -21,7 +21,7 @@ class HostBuffer:
         if self._on_cuda and memory.numel():
             # `pin_memory` would round the size up to a power of two.
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
-            weakref.finalize(self, _unpin, memory).atexit = False
+            weakref.finalize(self, _unpin, memory)
         parts = memory.split(sizes) if sizes else []
         self.tensors = [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
 
