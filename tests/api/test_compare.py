@@ -123,3 +123,11 @@ def test_what_cannot_be_compared_is_named(run, tmp_path):
     for arguments, code, words in cases:
         result = compare(*arguments)
         assert (result.exit_code, result.stdout, words in result.stderr) == (code, "", True)
+
+
+def test_failed_episodes_are_summed_and_the_other_figures_of_rollouts_are_at_their_worst(run):
+    later = history(4, failed_episodes=1, staleness=0, log_prob_gap=0.01).splitlines(keepends=True)[2:]
+    folder = run("agent", history(2, failed_episodes=3, staleness=2, log_prob_gap=0.25) + b"".join(later))
+    (found,) = json.loads(compare(folder, "-o", "json").stdout)["runs"]
+    assert (found["failedEpisodes"], found["staleness"], found["logProbGap"]) == (8, 2, 0.25)
+    assert "Failed episodes  Most staleness  Most log-prob gap" in compare(folder).stdout

@@ -125,3 +125,11 @@ def test_each_metric_has_a_panel_that_starts_from_the_baseline():
     assert loss.lines[1].get_xydata().tolist() == [[0, 9], [5, 2.5]]
     assert (exact.get_ylabel(), exact.lines[0].get_xydata().tolist()) == ("exactMatch", [[0, 0.25], [5, 0.5]])
     assert (length.get_ylabel(), length.lines[0].get_xydata().tolist()) == ("length", [[5, 40]])
+
+
+def test_a_figure_of_the_rollouts_has_a_panel_unless_it_is_always_zero():
+    figures = ({"failed_episodes": record.step % 2, "staleness": 0, "log_prob_gap": 0.5} for record in steps(1, 4))
+    records = [record.model_copy(update=each) for record, each in zip(steps(1, 4), figures, strict=True)]
+    _, failed, gap, _, _ = draw(Curves.parse(lines(records)), "job").axes
+    assert (failed.get_ylabel(), failed.lines[0].get_ydata().tolist()) == ("Failed episodes", [1, 0, 1, 0])
+    assert (gap.get_ylabel(), gap.lines[0].get_ydata().tolist()) == ("Log-prob gap", [0.5] * 4)

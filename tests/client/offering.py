@@ -101,6 +101,8 @@ class OfferingJob:
         self.calls.append((int(number), text))
         if text == "slowly" and self.attempt == 1:
             await asyncio.Future()
+        if text == f"break episode {number}":
+            return web.json_response({"error": {"message": "Out of memory.", "type": "server_error"}}, status=500)
         if text == "too long":
             return web.json_response({"error": {"message": "Full.", "code": "context_length_exceeded"}}, status=400)
         return web.json_response({"choices": [{"message": {"role": "assistant", "content": f"{number}: {text}"}}]})

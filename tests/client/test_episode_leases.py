@@ -17,6 +17,7 @@ import pytest
 
 from finetune_api.episode_leases import KEYS_FOLDER, ROUTE, keys_file
 from finetune_client import EpisodeOver, InvalidArgument, JobFailed, JobNotFound
+from finetune_client.episodes import session
 from finetune_client.episodes.connection import connected
 from finetune_client.errors import ConnectionLost
 from finetune_worker.rollout.calls import EpisodeFailed
@@ -92,13 +93,15 @@ def test_an_agent_may_block_the_event_loop_with_a_synchronous_client(job):
     assert reward.result(30) == len("0: hi")
 
 
-@pytest.mark.parametrize("reward", ["1.0", float("nan"), float("inf"), [1], {"score": 1}, 10**400, np.ones(2), 1j])
+@pytest.mark.parametrize(
+    "reward", ["1.0", float("nan"), float("inf"), [1], {"score": 1}, 10**400, 1e200, np.ones(2), 1j]
+)
 def test_a_nonsense_reward_is_an_error_in_the_script_and_the_task_stays_open(job, reward):
     offered = job.offer()
 
     async def script():
         async for task in job.handle().episodes():
-            with pytest.raises(InvalidArgument, match=r"rows\.jsonl, line 1: a reward is a finite number or None"):
+            with pytest.raises(InvalidArgument, match=r"rows\.jsonl, line 1: a reward is None or a number"):
                 await task.finish(reward)
             await task.finish(2)
             with pytest.raises(InvalidArgument, match="finished already"):
@@ -114,11 +117,10 @@ def test_a_failure_reaches_the_job_with_its_traceback_and_so_does_a_dropped_task
 
     async def script():
         episodes = job.handle().episodes()
-        try:
-            task = await anext(episodes)
+        task = await anext(episodes)
+        with pytest.raises(KeyError) as raising:
             task.row["missing"]
-        except KeyError as error:
-            assert await task.fail(error)
+        assert await task.fail(raising.value)
         await anext(episodes)
         await until(dropped.done, "the dropped task")
 
@@ -150,7 +152,8 @@ def test_leaving_the_loop_gives_the_episode_back_and_the_job_says_what_it_waits_
     assert "its result is not used" in capsys.readouterr().err
 
 
-def test_a_task_that_is_at_work_when_the_loop_is_left_may_still_finish(job):
+def test_a_task_that_is_at_work_when_the_loop_is_left_may_still_finish(job, monkeypatch):
+    monkeypatch.setattr(session, "_IDLE_SECONDS", 600)
     reward = job.offer()
 
     async def script():
@@ -219,6 +222,19 @@ def test_a_call_that_is_under_way_when_the_attempt_dies_is_answered_by_the_next(
     # The episode that lent its endpoint started afresh each time, so it has recorded none of those calls.
     assert job.abandoned == [1] * 5
     assert [path.name for path in (job.storage / "job" / KEYS_FOLDER).iterdir()] == ["2.json"]
+
+
+def test_a_fault_of_the_server_ends_the_episode_in_the_job_and_raises_nothing_in_the_script(job):
+    faulty = job.offer(n=0)
+
+    async def script():
+        episodes = job.handle().episodes()
+        task = await anext(episodes)
+        job.offer(n=1)
+        return await ask(task.client, "break episode 0"), await task.finish(1)
+
+    assert asyncio.run(script()) == ("1: break episode 0", False)
+    assert "met a fault of the job's server: " in str(faulty.exception(30))
 
 
 def test_a_failed_job_raises_from_the_call_under_way_and_from_the_loop(job):

@@ -38,9 +38,9 @@ class Tenant:
         monkeypatch.chdir(self.folder)
         return Client(**options)
 
-    def finetune(self, *arguments, exit_code=0):
+    def finetune(self, *arguments, exit_code=0, input=None):
         options = {"cwd": self.folder, "env": self.environment, "capture_output": True, "text": True, "timeout": 400}
-        done = subprocess.run([FINETUNE, *arguments], **options)
+        done = subprocess.run([FINETUNE, *arguments], input=input, **options)
         assert done.returncode == exit_code, done.stderr
         return done
 

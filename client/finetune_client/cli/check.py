@@ -21,7 +21,7 @@ from finetune_worker.compat.light_imports import importing_lightly
 
 if TYPE_CHECKING:
     from finetune_worker.commands.check import Preview
-    from finetune_worker.data.rows import TokenSequence
+    from finetune_worker.data.rows import Row, TokenSequence
     from finetune_worker.planner.forecast import Forecast
 
 IGNORE_INDEX = -100
@@ -73,11 +73,21 @@ def check(
         _show(found)
 
 
+def _is_task(row: "Row") -> bool:
+    """An agent's row has only columns."""
+    return not len(row[0])
+
+
 def _as_json(found: "Preview") -> dict[str, Any]:
     def labelled(sequence: "TokenSequence") -> dict[str, list[int]]:
         ids = sequence.ids.tolist()
         pairs = zip(ids, sequence.supervised, strict=True)
         return {"ids": ids, "labels": [token if supervised else IGNORE_INDEX for token, supervised in pairs]}
+
+    def sample(row: "Row") -> dict[str, Any]:
+        if _is_task(row):
+            return {"sequences": [], "columns": json.loads(row[0].source)["cells"]}
+        return {"sequences": [labelled(sequence) for sequence in row]}
 
     summary = found.summary
     return {
@@ -88,7 +98,7 @@ def _as_json(found: "Preview") -> dict[str, Any]:
         "steps": found.steps,
         "warnings": summary.warnings,
         **(_forecast_as_json(found.forecast) if found.forecast else {}),
-        "samples": [{"sequences": [labelled(sequence) for sequence in row]} for row in found.rows],
+        "samples": list(map(sample, found.rows)),
     }
 
 
@@ -107,6 +117,12 @@ def _show(found: "Preview") -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     has_colour = console.color_system is not None and not console.no_color
     for number, row in enumerate(found.rows, start=1):
+        if _is_task(row):
+            console.print(f"Row {number}: the agent gets these columns", style="bold")
+            for name, value in json.loads(row[0].source)["cells"].items():
+                console.print(printable(f"{name}: {json.dumps(value, ensure_ascii=False)}"))
+            console.print()
+            continue
         for index, sequence in enumerate(row, start=1):
             which = f", sequence {index} of {len(row)}" if len(row) > 1 else ""
             size = f"{len(sequence):,} tokens, {sequence.supervised.sum():,} supervised"
@@ -115,14 +131,18 @@ def _show(found: "Preview") -> None:
     if any(row[0].supervised.any() for row in found.rows):
         console.print(Text.assemble("The model learns what is ", _supervised("like this", has_colour), "."), end="\n\n")
     summary, counts = found.summary, found.summary.counts
-    figures = {
-        "Rows": counts.rows,
-        "Evaluation rows": counts.eval_rows,
-        "Skipped": counts.skipped,
+    of_tokens = {
         "Truncated": counts.truncated,
         "Tokens": summary.tokens,
         "Supervised tokens": summary.supervised_tokens,
         "Longest sequence": summary.longest_sequence,
+    }
+    figures = {
+        "Rows": counts.rows,
+        "Evaluation rows": counts.eval_rows,
+        "Skipped": counts.skipped,
+        # An agent's rows have no tokens until its episodes have run.
+        **(of_tokens if summary.tokens else {}),
         "Steps": found.steps,
         "Warnings (above)": len(summary.warnings) or None,
     }

@@ -52,6 +52,9 @@ def _results(run: RunSummary, runs: list[RunSummary]) -> dict[str, str]:
         "Eval loss": _NONE if is_rewarded else _change(loss_before, run.eval_loss),
         "Eval reward": _change(loss_before and -loss_before, run.eval_reward) if is_rewarded else _NONE,
         **{f"{name} ": _change(own_metrics.get(name), run.eval_metrics.get(name)) for name in metrics},
+        "Failed episodes": _NONE if run.failed_episodes is None else f"{run.failed_episodes:,}",
+        "Most staleness": _NONE if run.staleness is None else str(run.staleness),
+        "Most log-prob gap": _number(run.log_prob_gap),
         "Best step": f"{run.best.step:,}" if run.best else _NONE,
         "Time": str(timedelta(seconds=round(run.seconds))),
     }

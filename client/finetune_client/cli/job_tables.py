@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from finetune_api.status import Status, Summary
+from finetune_api.status import RolloutPods, Status, Summary
 from finetune_client.figures import aligned, progress_text, results
 
 _AGE_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
@@ -29,6 +29,7 @@ def description(manifest: dict[str, Any], arguments: str) -> list[str]:
         "Message": status.message or "No operator has taken up the job yet.",
         "Step": progress and f"{progress.step}/{progress.total_steps}  {progress_text(progress)}",
         "Engine": status.strategy and f"{status.strategy}, world size {status.world_size}, on {status.device}",
+        "Rollouts": status.rollouts and _rollouts(status.rollouts),
         "Attempts": status.attempt and f"{status.attempt} ({setbacks})",
         "Checkpoint": saved and f"step {saved.step}",
         "Model": output and (output.merged or output.model),
@@ -36,6 +37,10 @@ def description(manifest: dict[str, Any], arguments: str) -> list[str]:
     }
     table = results(status, manifest["spec"].get("method", "sft"), arguments)
     return [*(f"{f'{name}:':<12}{value}" for name, value in fields.items() if value), *([""] if table else ()), *table]
+
+
+def _rollouts(pods: RolloutPods) -> str:
+    return f"{pods.ready} of {pods.replicas} ready, {pods.restarts} restarts. {pods.message or ''}".rstrip()
 
 
 def _age(metadata: dict[str, Any]) -> str:

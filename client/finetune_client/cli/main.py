@@ -9,6 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 from finetune_client.cli import (
+    chat,
     check,
     compare,
     completion,
@@ -21,6 +22,7 @@ from finetune_client.cli import (
     prune,
     results,
     run,
+    serve,
 )
 from finetune_client.cli.arguments import Context, Namespace, refuse
 from finetune_client.cli.safe_output import EscapingTyper
@@ -32,6 +34,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Train": (run.run, jobs.submit, run.continue_),
     "Watch and change jobs": (jobs.list_, jobs.status, results.logs, jobs.suspend, jobs.resume, jobs.delete),
     "Judge the result": (results.answers, episodes.episodes, plot.plot, compare.compare),
+    "Try the model": (chat.chat, serve.serve),
     "Take the model": (results.download, export.export),
     "Free storage": (prune.prune,),
     "Look after this machine": (doctor.doctor, completion.completion),

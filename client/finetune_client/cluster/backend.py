@@ -9,6 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from finetune_api import API_VERSION, GROUP, PLURAL
+from finetune_api.rollout_pods import VLLM_CONTAINER
 from finetune_api.terminal import printable
 from finetune_client.backend import Backend, StoredJob, Use
 from finetune_client.changes import Change
@@ -26,7 +27,7 @@ from finetune_client.storage import Storage, explaining_storage_errors
 from finetune_client.transfer.files import BucketFiles, FilesError
 from finetune_client.transfer.uploads import Content
 from finetune_operator.lifecycle.decision import Event
-from finetune_operator.manifests import CONTAINER, JOB_UID_LABEL
+from finetune_operator.manifests import CONTAINER, JOB_UID_LABEL, ROLE_LABEL
 
 # A job with this label exists for a moment, only to be given a status. See `_with_status`.
 PROBE_LABEL = f"{GROUP}/probe"
@@ -123,14 +124,13 @@ class ClusterBackend(Backend):
 
     def worker_output(self, job: StoredJob) -> Iterator[str]:
         path = core_path(job.namespace, "pods")
-        for pod in self._api.items(path, labelSelector=f"{JOB_UID_LABEL}={job.uid}"):
-            try:
-                lines = self._api.lines(f"{path}/{pod['metadata']['name']}/log", container=CONTAINER)
-                yield from (printable(line.decode(errors="replace").rstrip()) for line in lines)
-            except ApiError as error:
-                # A container that has not started has no log.
-                if error.lacks_right:
-                    raise
+        for pod in self._api.items(path, labelSelector=f"{JOB_UID_LABEL}={job.uid},!{ROLE_LABEL}"):
+            yield from self._container_output(f"{path}/{pod['metadata']['name']}", CONTAINER)
+        for pod in self._api.items(path, labelSelector=f"{JOB_UID_LABEL}={job.uid},{ROLE_LABEL}"):
+            name, containers = pod["metadata"]["name"], {each["name"] for each in pod["spec"]["containers"]}
+            for container in filter(containers.__contains__, (CONTAINER, VLLM_CONTAINER)):
+                lines = self._container_output(f"{path}/{name}", container)
+                yield from (f"[{name}/{container}] {line}" for line in lines)
 
     def inputs_folder(self, job: StoredJob) -> Path | None:
         return None
@@ -138,6 +138,15 @@ class ClusterBackend(Backend):
     def options_for(self, job: StoredJob) -> str:
         namespace = f" -n {job.namespace}" if job.namespace != self._api.context.namespace else ""
         return namespace + (f" --context {shlex.quote(self._chosen_context)}" if self._chosen_context else "")
+
+    def _container_output(self, pod_path: str, container: str) -> Iterator[str]:
+        try:
+            lines = self._api.lines(f"{pod_path}/log", container=container)
+            yield from (printable(line.decode(errors="replace").rstrip()) for line in lines)
+        except ApiError as error:
+            # A container that has not started has no log.
+            if error.lacks_right:
+                raise
 
     def _namespace_for(self, definition: JobDefinition) -> str:
         written = definition.job.metadata.namespace if "namespace" in definition.metadata else None

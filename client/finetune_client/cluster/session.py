@@ -14,7 +14,7 @@ from finetune_client.cluster.files_manifest import files_pod
 from finetune_client.cluster.files_pod import START_SECONDS, FilesPod, PodRefused, sized
 from finetune_client.errors import ConnectionLost, FinetuneError
 from finetune_client.transfer import files, server, wire
-from finetune_operator.manifests import CONTAINER, JOB_NAME_LABEL, STORAGE_PATH, Manifest
+from finetune_operator.manifests import CONTAINER, JOB_NAME_LABEL, ROLE_LABEL, STORAGE_PATH, Manifest
 
 _LOAD_AND_SERVE = """
 import json, sys, types
@@ -125,6 +125,9 @@ def _can_serve(pod: Manifest, claim: str | None) -> bool:
     metadata = pod["metadata"]
     is_ready = any(each["type"] == "Ready" and each["status"] == "True" for each in pod["status"].get("conditions", ()))
     if JOB_NAME_LABEL not in metadata.get("labels", ()) or "deletionTimestamp" in metadata or not is_ready:
+        return False
+    # A rollout pod's own container may have little memory to spare.
+    if ROLE_LABEL in metadata["labels"]:
         return False
     mounts = (
         mount for each in pod["spec"]["containers"] if each["name"] == CONTAINER for mount in each["volumeMounts"]

@@ -17,6 +17,8 @@ from finetune_client.episodes.session import Session
 from finetune_client.errors import EpisodeOver, InvalidArgument
 
 _LONGEST_PROBLEM, _LONGEST_TRACEBACK = 500, 20_000
+# Computing an advantage squares the rewards, which must not overflow.
+_LARGEST_REWARD = 1e100
 
 
 class Task:
@@ -96,12 +98,14 @@ class Task:
             return None
         try:
             # NumPy's and torch's scalars are numbers too, but a text is none even if it spells one.
-            if not isinstance(reward, str | bytes) and math.isfinite(reward):
+            if not isinstance(reward, str | bytes) and math.fabs(reward) <= _LARGEST_REWARD:
                 return float(reward)
         except (TypeError, ValueError, OverflowError, RuntimeError):
             pass
         cure = " Await the agent first." if asyncio.iscoroutine(reward) else ""
-        raise InvalidArgument(f"{self.where}: a reward is a finite number or None, not {reprlib.repr(reward)}.{cure}")
+        raise InvalidArgument(
+            f"{self.where}: a reward is None or a number within ±1e100, not {reprlib.repr(reward)}.{cure}"
+        )
 
 
 class _EpisodeClient(openai.AsyncOpenAI):

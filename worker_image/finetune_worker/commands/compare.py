@@ -49,6 +49,10 @@ class RunSummary(Document):
     # These are sums over the steps.
     tokens: int = 0
     seconds: float = 0
+    # Only grpo has these: the sum of the steps' failed episodes, and the largest of their other two figures.
+    failed_episodes: int | None = None
+    staleness: int | None = None
+    log_prob_gap: float | None = None
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,10 @@ def _add_steps(summary: RunSummary, lines: list[bytes]) -> dict[int | None, Step
     for record in map(StepRecord.model_validate_json, lines):
         summary.step, summary.loss, summary.reward = record.step, record.loss, record.reward
         summary.tokens, summary.seconds = summary.tokens + record.tokens, summary.seconds + record.seconds
+        if record.failed_episodes is not None:
+            summary.failed_episodes = (summary.failed_episodes or 0) + record.failed_episodes
+            summary.staleness = max(summary.staleness or 0, record.staleness or 0)
+            summary.log_prob_gap = max(summary.log_prob_gap or 0, record.log_prob_gap or 0)
         if record.eval_loss is not None:
             evaluated[record.step] = record
             summary.eval_loss, summary.eval_reward = record.eval_loss, record.eval_reward

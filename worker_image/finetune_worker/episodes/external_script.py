@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
+from http import HTTPStatus
 
 import aiohttp
 
@@ -11,7 +12,7 @@ from finetune_api import episode_leases as leases
 from finetune_worker.episodes.message_socket import MessageSocket
 from finetune_worker.rollout.calls import AgentTask, EpisodeAbandoned, EpisodeFailed
 
-_RETRY_SECONDS = 0.5
+_RETRY_SECONDS, _TRIES_AFTER_FAULT = 1, 10
 
 
 @dataclass(frozen=True)
@@ -122,21 +123,39 @@ class Script:
             held.end.set_result(finish)
 
     async def _answer(self, call: leases.Call) -> None:
-        answer = None
-        if held := self._held.get(call.episode):
-            answer = await _forward(self._http, call, held.task)
-            if answer is None:
-                # The recording may have an answer that the agent never saw.
-                self._end(call.episode, None)
-                self._socket.send(leases.Revoked(episode=call.episode))
-            elif held.end.done():
-                # The endpoint has closed in mid-call, so this is its error.
-                answer = None
-        while answer is None:
+        self._socket.send(await self._answer_held(call) or await self._answer_stray(call))
+
+    async def _answer_held(self, call: leases.Call) -> leases.Answer | None:
+        """Returns None if the episode is lost, or gets lost during the call."""
+        if not (held := self._held.get(call.episode)):
+            return None
+        answer = await _forward(self._http, call, held.task)
+        if held.end.done():
+            return None
+        if answer and not _is_fault(answer):
+            return answer
+        # A failure has the job look at its sampler, and end the attempt if that is broken.
+        fault = answer.body.rpartition("data: {")[2][:300] if answer else "it closed the connection"
+        self._socket.send(leases.Revoked(episode=call.episode))
+        self._end(
+            call.episode, leases.Finish(episode=call.episode, failure=f"met a fault of the job's server: {fault}")
+        )
+        return None
+
+    async def _answer_stray(self, call: leases.Call) -> leases.Answer:
+        faults = 0
+        while True:
             self._add_seat(stray := StrayCall(call, self._http))
-            if not (answer := await stray.answer):
-                await asyncio.sleep(_RETRY_SECONDS)
-        self._socket.send(answer)
+            if answer := await stray.answer:
+                faults += 1
+                # An attempt that a fault has broken is gone before the tries are.
+                if not _is_fault(answer) or faults >= _TRIES_AFTER_FAULT:
+                    return answer
+            await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _is_fault(answer: leases.Answer) -> bool:
+    return answer.status >= HTTPStatus.INTERNAL_SERVER_ERROR or 'data: {"error"' in answer.body
 
 
 async def _forward(http: aiohttp.ClientSession, call: leases.Call, task: AgentTask) -> leases.Answer | None:
