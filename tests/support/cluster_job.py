@@ -88,6 +88,15 @@ class ClusterJob:
         """The names of the attempt's pods, the leader's first."""
         return self.status["lifecycle"]["group"]["members"]
 
+    @property
+    def rollout_pods(self):
+        return [slot["name"] for slot in self.status["lifecycle"]["rollouts"]["slots"]]
+
+    @property
+    def storage(self):
+        """The claim's folder in the jail, for reading. Polling through kubectl takes more CPU than training does."""
+        return Path(f"/proc/{self.cluster.jail.processes_of(f'{self.claim.name}-files')[0].pid}/root/storage")
+
     def node_of(self, pod):
         return self.cluster.get("pod", pod, self.namespace)["spec"]["nodeName"]
 

@@ -60,6 +60,14 @@ class RealCluster(Cluster):
         """None between a leader's leaving and the next one's taking over."""
         return self.get("lease", OPERATOR_RELEASE, self.operator_namespace)["spec"].get("holderIdentity")
 
+    def kill_leading_operator(self) -> None:
+        assert self.jail
+        leader = wait_for(lambda: (name := self.leading_operator) and self.jail.processes_of(name) and name, "a leader")
+        for process in self.jail.processes_of(leader):
+            process.kill()
+        # The pod is replaced, since the kubelet would back off longer and longer before restarting it.
+        self.kubectl("delete", "pod", leader, "--force", namespace=self.operator_namespace)
+
     def wait_for_operator(self) -> None:
         self.kubectl("rollout", "status", "deployment", "--timeout=180s", namespace=self.operator_namespace)
 
