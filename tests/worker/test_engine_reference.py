@@ -9,12 +9,14 @@ from transformers import AutoModelForCausalLM
 
 from finetune_worker.checkpoint.live_state import LiveState
 from finetune_worker.common.errors import InvalidStrategy
+from finetune_worker.common.launch import DRAIN
 from finetune_worker.rollout.reference import EngineReference
 from finetune_worker.strategies.base import Strategy
 from tests.simulated_cuda.strategies import DDP, fsdp, megatron, megatron_fsdp, zero
+from tests.simulated_cuda.test_methods import GRPO
 from tests.support.cases import ENGINE_MODULES, first_of_kind, in_matrix
 from tests.support.engines import build, on_ranks, runs_on_ranks
-from tests.support.models import EXPERTS
+from tests.support.models import EXPERTS, prompts, write_rows
 from tests.support.moving_state import IDS, ROWS, Saver, digest, train_step
 
 TEMPERATURE = 0.7
@@ -96,6 +98,28 @@ def test_the_reference_scores_on_simulated_gpus(make_trial, tiny_model, strategy
     base = tiny_model("llama")
     trial = make_trial(base, simulated_cuda=True, strategy=strategy | BF16)
     assert_scores_as_the_base_and_leaves_no_trace(trial, base, 2, tolerance=0.1)
+
+
+@pytest.mark.matrix
+@pytest.mark.preload(*ENGINE_MODULES)
+def test_megatron_trains_a_lora_on_experts_with_a_replica_through_a_stop_in_mid_swap(make_trial, tiny_model, tmp_path):
+    """It has to equal an undisturbed run whose ranks hold a whole policy and a whole reference model."""
+    base, rows = tiny_model(MOE[0], **MOE[1]), write_rows(tmp_path / "prompts.jsonl", prompts(6))
+    training = {"maxSteps": 4, "batchSize": 2, "learningRate": 0.02}
+    trial, with_copies = (
+        make_trial(base, rows, method="grpo", grpo=GRPO, lora={"rank": 2}, training=training, **how)
+        for how in ({"strategy": megatron(tensor=2, expert=2), "rollouts": {"replicas": 1}}, {"strategy": DDP})
+    )
+    trial.sabotage({"on": "scoring with the reference model", "time": 3, "do": {"blockAfterSignal": DRAIN}})
+    with trial.keeping_replicas():
+        assert trial.attempt(2).outcome.kind == "Stopped"
+        trial.sabotage()
+        assert trial.finish(2).report.resumption.step == 2
+    with_copies.finish()
+    for name in ("kl", "gradNorm"):
+        found, expected = ([line[name] for line in run.metrics] for run in (trial, with_copies))
+        assert found == pytest.approx(expected, rel=1e-3, abs=1e-7)
+        assert found[-1] > 1e-4
 
 
 @runs_on_ranks()
