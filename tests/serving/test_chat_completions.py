@@ -212,18 +212,25 @@ def test_a_fault_of_one_choice_cancels_the_others(client, sampler):
 @pytest.mark.parametrize(
     ("template", "parameters", "param", "words"),
     [
-        ("smollm2", {"tools": TOOLS}, "tools", "leaves out tools"),
         ("phi3", {"messages": [*QUESTION, {"role": "tool", "content": "b"}]}, "messages", "the role tool"),
         ("gemma", {"messages": QUESTION * 2}, "messages", "must alternate"),
         ("inkling", {"tools": TOOLS, "tool_choice": "required"}, "tool_choice", "cannot start a call"),
     ],
-    ids=["tools", "role", "refusal", "tool_choice"],
+    ids=["role", "refusal", "tool_choice"],
 )
 def test_what_a_template_cannot_write_is_refused(client, models, template, parameters, param, words):
     serve_template(models, template)
     with pytest.raises(openai.BadRequestError, match=words) as refusal:
         ask(client, model=template, **parameters)
     assert refusal.value.param == param
+
+
+@pytest.mark.parametrize(("template", "warnings"), [("smollm2", 1), ("qwen2_5", 0)])
+def test_tools_that_a_template_leaves_out_are_parsed_and_warned_of_once(client, models, caplog, template, warnings):
+    serve_template(models, template).will_say(CALL + END, times=2)
+    for _ in range(2):
+        assert ask(client, model=template, tools=TOOLS).choices[0].finish_reason == "tool_calls"
+    assert caplog.text.count("the model does not see them") == warnings
 
 
 def test_half_a_surrogate_pair_is_replaced(client, sampler, chat_format):

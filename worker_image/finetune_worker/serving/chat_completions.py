@@ -9,7 +9,6 @@ from finetune_worker.data.rows import Chat
 from finetune_worker.inference.base import Tokens
 from finetune_worker.serving.choice import Choice, Piece
 from finetune_worker.serving.endpoint import Call, Endpoint
-from finetune_worker.serving.errors import ApiError
 from finetune_worker.serving.forced_calls import start_of_call
 from finetune_worker.serving.messages import template_messages, template_tools
 from finetune_worker.serving.parameters import ChatParameters, read_body
@@ -39,12 +38,8 @@ def chat_call(endpoint: Endpoint, parameters: ChatParameters) -> Call:
         Chat(template_messages(parameters.messages), template_tools(parameters.tools), arguments)
     )
     tools = None if parameters.tool_choice == "none" else chat.tools
-    if tools and not model.chat.takes_tools:
-        raise ApiError(
-            "The model's chat template leaves out tools, so the model would never see them. "
-            "Train it with one that has them, such as model.chatTemplateFrom: {builtin: chatml}.",
-            "tools",
-        )
+    if tools:
+        model.chat.warn_of_unwritten_tools()
     prompt = endpoint.chat_prompt(model.chat, chat)
     prompt.tools, prompt.forced = tools, start_of_call(model.chat, chat, parameters.tool_choice)
     prompt.ids += prompt.forced

@@ -1,5 +1,6 @@
 """How one model reads a chat and writes its answer."""
 
+import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import Any
 
 from finetune_worker.common import seeds
 from finetune_worker.common.errors import InvalidModel
-from finetune_worker.data.chat_template import MARKER, PROBE_CALL, ChatTemplate, TemplateOrigin
+from finetune_worker.data.chat_template import BUILT_IN, MARKER, PROBE_CALL, ChatTemplate, TemplateOrigin
 from finetune_worker.data.encoder import CachingEncoder
 from finetune_worker.data.rows import BadRow, Chat, Message, exchange
 from finetune_worker.data.tool_calls import function_of
@@ -20,6 +21,8 @@ from finetune_worker.serving.answers import Parser
 from finetune_worker.serving.errors import ApiError, context_exceeded
 from finetune_worker.serving.response_templates import MISFITS, ResponseTemplateParser
 from finetune_worker.serving.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
 
 # A template is a program, so a chat that it does not expect can make it raise any of these.
 TEMPLATE_ERRORS = (BadRow, InvalidModel, LookupError, ArithmeticError, AttributeError, RuntimeError)
@@ -48,6 +51,7 @@ class ChatFormat:
         stop_tokens = [token for token in tokenizer.convert_ids_to_tokens(first_eos) if token]
         self.turn_ends = TurnEnds(self.template, stop_tokens, self.markers.special_pattern)
         self._splitter = TurnSplitter(self.template, self.turn_ends)
+        self._has_checked_tools = False
 
     @cached_property
     def turn_stop_ids(self) -> frozenset[int]:
@@ -106,12 +110,18 @@ class ChatFormat:
                 raise ApiError(f"The model's chat template leaves out messages with the role {role}.", "messages")
         return chat
 
-    @cached_property
-    def takes_tools(self) -> bool:
-        """Some templates write calls, and leave it to the system prompt to describe the tools."""
+    def warn_of_unwritten_tools(self) -> None:
+        """It is no error, since a model may know its tools from its training or from the system prompt."""
+        if self._has_checked_tools:
+            return
+        self._has_checked_tools = True
         function = {"name": MARKER, "description": "a", "parameters": {"type": "object", "properties": {}}}
-        offered = Chat(PROBE_CALL[:1], [{"type": "function", "function": function}])
-        return self._shows_marker(offered) is not False or bool(self._shows_marker(Chat(PROBE_CALL)))
+        if self._shows_marker(Chat(PROBE_CALL[:1], [{"type": "function", "function": function}])) is False:
+            log.warning(
+                "A request offers tools, but the model's chat template leaves them out, so the model does not see "
+                "them. Describe them in the system prompt, or train with %s.",
+                BUILT_IN,
+            )
 
     @cached_property
     def _writes(self) -> dict[str, bool | None]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -111,7 +111,7 @@ class EpisodeEndpoint(Endpoint):
         call = replace(call, parameters=parameters.model_copy(update={"max_tokens": limit}))
         return choices_of(call, partial(nth_seed, settings.seed, self._numbered), f"episode-{settings.seed}")
 
-    async def _until_closed(self, work: Callable[[], Any]) -> None:
+    async def _until_closed(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
             async with asyncio.timeout(None) as deadline:
                 self._under_way.add(deadline)

@@ -41,7 +41,7 @@ class Recording:
         messages = list(chat.messages)
         for earlier in reversed(turn.lineage()):
             messages[earlier.position] = _restored(messages[earlier.position], earlier)
-            if not earlier.extends_messages:
+            if not earlier.is_continued:
                 break
         restored = replace(chat, messages=messages)
         try:
@@ -96,7 +96,7 @@ class Recording:
         sampled, logprobs = array("i", tokens.ids), array("d", tokens.logprobs)
         context = ids[parent.length if parent else 0 :]
         turn = Turn(parent, context, sampled, logprobs, len(ids) + len(sampled), (number, choice.index))
-        turn.extends_messages = isinstance(prompt, ContinuedPrompt)
+        turn.is_continued = isinstance(prompt, ContinuedPrompt)
         self._by_ids.add((ids + sampled).tobytes(), turn)
         return turn
 

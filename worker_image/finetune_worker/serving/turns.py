@@ -36,7 +36,7 @@ class Turn:
     # The call's number and the choice's index.
     order: tuple[int, int]
     # Whether the prompt was built on the parent's tokens. Otherwise it only happens to start with them.
-    extends_messages: bool = False
+    is_continued: bool = False
     # For a chat: the text of the prompt, and the answer with its place among the messages.
     prompt: Fingerprint | None = None
     message: Message = field(default_factory=dict)
