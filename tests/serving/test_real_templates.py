@@ -13,11 +13,13 @@ from finetune_worker.data.warnings import DataWarnings
 from finetune_worker.run.episodes import NO_LABEL
 from finetune_worker.serving.chat_completions import chat_call
 from finetune_worker.serving.episode_server import EpisodeServer
+from finetune_worker.serving.errors import ApiError
+from finetune_worker.serving.forced_calls import start_of_call
 from finetune_worker.serving.messages import template_messages
 from finetune_worker.serving.parameters import ChatParameters
 from tests.serving.episodes import SETTINGS
 from tests.support.cases import first_of_kind, in_matrix
-from tests.support.chats import random_chat
+from tests.support.chats import TOOLS, random_chat
 from tests.support.scripted_sampler import ScriptedSampler, format_for
 from tests.support.templates import TEXT_NAMES, supervised_spans
 
@@ -188,3 +190,24 @@ async def test_whatever_a_model_says_no_message_is_lost_and_no_token_labelled_tw
         assert_recorded(choices, sequences)
         prompt = tokenizer.decode(choices[-1].prompt.ids)
         assert [prompt.count(each["content"]) for each in row["messages"][::2]] == [1] * 4
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+async def test_a_forced_call_starts_as_training_writes_it_or_is_refused(name):
+    chat_format, question = format_for(name), [{"role": "user", "content": "Tides?"}]
+    function = {"name": "tides", "arguments": {"town": "Oslo"}}
+    answer = {"role": "assistant", "content": "", "tool_calls": [{"id": "abcdefghi", "function": function}]}
+    target = chat_format.encode(chat_format.last_turn(Chat(template_messages([*question, answer])))[1])
+    sampler, named = ScriptedSampler(chat_format.tokenizer), {"type": "function", "function": {"name": "tides"}}
+    with EpisodeServer(chat_format, "m").open(sampler, replace(SETTINGS, max_new_tokens=999)) as episode:
+        plain = chat_call(episode, ChatParameters.of({"messages": question, "tools": TOOLS})).prompts[0].ids
+        if "tool_calls" not in chat_format.answer(target, plain, TOOLS):
+            with pytest.raises(ApiError, match="cannot start a call"):
+                await call(episode, question, TOOLS, tool_choice=named)
+            return
+        start = start_of_call(chat_format, Chat(question, TOOLS), named)
+        sampler.will_say(target[len(start) :])
+        choice = await call(episode, question, TOOLS, tool_choice=named)
+    assert "tides" in chat_format.tokenizer.decode(start)
+    assert choice.prompt.ids + choice.tokens.ids == plain + target
+    assert parts_of(choice.message()) == parts_of(answer)
