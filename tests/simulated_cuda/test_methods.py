@@ -3,8 +3,9 @@
 import pytest
 
 from tests.simulated_cuda.strategies import EACH_ENGINE, fsdp, megatron, zero
+from tests.support.agents import agent_trial
 from tests.support.models import pairs, prompts, write_rows
-from tests.support.reference import assert_parity, plain_curve
+from tests.support.reference import assert_parity, assert_trained_on_its_episodes, plain_curve
 from tests.worker.test_answers import answering_trial, completions, plain_answers
 from tests.worker.test_evaluation import HELD_OUT, plain_figures
 
@@ -58,6 +59,17 @@ def test_grpo_in_bf16_begins_at_its_reference_and_has_a_gradient(grpo_trial, str
     assert trial.metrics[0]["kl"] == pytest.approx(0, abs=1e-4)
     assert all(norm > 0 for _, norm in trial.curve)
     assert trial.gpu_operations["_flash_attention_backward"] == {"bfloat16"}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "staleness"), [(fsdp(), 0), (megatron(tensor=2), 0), (zero(2), 1)], ids=["fsdp", "megatron", "stale"]
+)
+def test_an_agents_episodes_are_trained_as_by_the_plain_loop(make_trial, tmp_path, strategy, staleness):
+    grpo, training = {"maxStaleness": staleness, "beta": 0.5}, {"maxSteps": 2}
+    trial = agent_trial(make_trial, tmp_path, simulated_cuda=True, grpo=grpo, training=training, strategy=strategy)
+    trial.finish(2)
+    assert_trained_on_its_episodes(trial)
+    assert "searchsorted" in trial.gpu_operations
 
 
 @each_strategy

@@ -111,7 +111,7 @@ def test_no_stored_episode_runs_again_after_an_interruption_in_mid_step(trial_of
 
     def interrupt(pids):
         def when_all_others_are_stored():
-            wait_for(lambda: len(stored_episodes(trial.folder, 3)) == 5)
+            wait_for(lambda: len(stored_episodes(trial.folder, 3)) == 5, "five stored episodes")
             os.kill(pids[0], number)
 
         threading.Thread(target=when_all_others_are_stored).start()
@@ -196,7 +196,7 @@ def test_episodes_outlast_a_failing_reward_but_not_an_edit_of_what_is_trained(tr
     trial = trial_of(grpo={"rewards": [{"name": "judge", "source": source}]}, training={"maxSteps": 1})
 
     def fail_once_stored():
-        wait_for(lambda: len(stored_episodes(trial.folder, 1)) == 6)
+        wait_for(lambda: len(stored_episodes(trial.folder, 1)) == 6, "the stored episodes")
         (tmp_path / "down").touch()
 
     threading.Thread(target=fail_once_stored).start()

@@ -1,6 +1,7 @@
 """Training from rewards, under every engine and across interruptions."""
 
 import json
+import shutil
 import signal
 import statistics
 
@@ -12,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from finetune_worker.episodes.scoring import advantages_of
 from tests.support.cases import ENGINE_MODULES, first_of_kind, in_matrix
 from tests.support.models import EXPERTS, WHOLE_BLOCKS, prompts, save_adapter, write_rows
-from tests.support.reference import assert_same_run, plain_curve
+from tests.support.reference import assert_same_run, assert_trained_on_its_episodes, plain_curve
 from tests.support.trial import TWO, send
 
 pytestmark = [pytest.mark.gpu, pytest.mark.preload(*ENGINE_MODULES)]
@@ -114,7 +115,9 @@ def test_equal_rewards_give_no_advantage(value):
 
 def test_a_run_of_equal_rewards_has_no_loss_and_no_gradient(trial_of):
     trial = trial_of(grpo={"rewards": [{"name": "flat", "source": "reward = lambda bonus: bonus / 10"}]})
-    trial.finish(TWO)
+    warnings = {notice.reason: notice.message for notice in trial.finish(TWO).report.notices}
+    assert "The rewards differ only between rows" in warnings["NoRewardSpread"]
+    assert "grpo.maxNewTokens (8)" in warnings["CompletionsCutOff"]
     assert trial.curve == [(0, 0)] * 5
     assert [line["reward"] for line in trial.metrics[:3]] == pytest.approx([0.1, 0.1, 0.05])
 
@@ -173,6 +176,30 @@ def test_interrupted_it_equals_the_undisturbed_run(trial_of, tiny_model, strateg
     assert_same_run(trial, undisturbed)
     assert [line["rewards"] for line in trial.metrics] == [line["rewards"] for line in undisturbed.metrics]
     assert loaded
+
+
+@pytest.mark.matrix
+def test_steps_that_are_done_again_call_no_reward_again(trial_of, tmp_path):
+    source = (
+        f"def reward(completion):\n    open({str(tmp_path / 'calls')!r}, 'a').write('.')\n    return len(completion)"
+    )
+    trial = trial_of(grpo={"rewards": [{"name": "counted", "source": source}]})
+    trial.finish()
+    curve, calls = trial.curve, (tmp_path / "calls").read_text()
+    for name in ("checkpoints", "writers"):
+        shutil.rmtree(trial.folder / name)
+    (trial.folder / "result.json").unlink()
+    trial.finish()
+    assert (trial.curve, (tmp_path / "calls").read_text()) == (curve, calls)
+    assert {line["attempt"] for line in trial.metrics} == {2}
+
+
+@pytest.mark.matrix
+def test_single_completions_may_be_stale_too(trial_of):
+    trial = trial_of(grpo={"maxStaleness": 1}, lora=LORA, training={"learningRate": 0.01})
+    trial.finish(TWO)
+    assert_trained_on_its_episodes(trial)
+    assert max(line["staleness"] for line in trial.metrics) == 1
 
 
 @pytest.mark.matrix

@@ -14,7 +14,7 @@ from finetune_worker.data import column_templates, file_patterns, files
 from finetune_worker.data.decoders.process import Decoder
 from finetune_worker.data.discovery import FoundSource, explaining_os_errors, find_source, sources_of
 from finetune_worker.data.files import DataFile, parquet, workbook
-from finetune_worker.data.formats import ExampleReader, for_method
+from finetune_worker.data.formats import ExampleReader, for_method, reader_of
 from finetune_worker.data.rows import BadRow
 from finetune_worker.data.sources import all_skipped, no_rows, reason_to_skip, refusal
 from finetune_worker.data.warnings import DataWarnings
@@ -86,7 +86,7 @@ def _has_no_file(path: str, inputs: Inputs) -> bool:
 def _read_start(found: FoundSource, spec: Spec, decoder: Decoder) -> _Start:
     chosen = list(filter(_starts_quickly, found.files[:MAX_FILES]))
     start, warnings = _Start(is_whole=len(chosen) == len(found.files)), DataWarnings()
-    source = for_method(found.source, spec.method)
+    source = for_method(found.source, reader_of(spec))
     examples = ExampleReader(source, found.field, warnings)
 
     def problems(file: DataFile) -> Iterator[BadRow | None]:

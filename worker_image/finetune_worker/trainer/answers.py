@@ -14,9 +14,7 @@ from finetune_worker.rollout.built_in_metrics import METRICS, Answer
 from finetune_worker.rollout.functions import FunctionClient
 from finetune_worker.rollout.shares import Shares
 from finetune_worker.run.evaluations import write_answers
-
-# A reasoning model's answer follows one of these.
-_REASONING_ENDS = ("</think>", "[/THINK]", "<|channel|>final<|message|>", "<channel|>")
+from finetune_worker.serving.reasoning import without_reasoning
 
 
 class AnswerEvaluator:
@@ -91,20 +89,14 @@ class AnswerEvaluator:
         taught = self._as_answer(self._decode(prompt.expected_ids))
         if prompt.expected is None:
             return replace(taught, has_tool_calls=bool(prompt.expected_ids))
-        text = _without_reasoning(prompt.expected)
+        text = without_reasoning(prompt.expected)
         for token in filter(None, self._tokenizer.convert_ids_to_tokens(list(self._stop_ids))):
             text = text.rstrip().removesuffix(token) if text.rstrip().endswith(token) else text
         return Answer(text, taught.with_special_tokens or text)
 
     def _as_answer(self, decoded: str, kept: str = "") -> Answer:
         """A special token stays in the text only if `kept` has it too."""
-        text = plain = _without_reasoning(decoded)
+        text = plain = without_reasoning(decoded)
         for token in self._special_tokens:
             plain = plain if token in kept else plain.replace(token, "")
         return Answer(plain, text)
-
-
-def _without_reasoning(text: str) -> str:
-    for end in _REASONING_ENDS:
-        text = text.rpartition(end)[2].lstrip() if end in text else text
-    return text

@@ -9,7 +9,18 @@ from finetune_worker.common.errors import InvalidData
 from finetune_worker.data.discovery import FoundSource
 from finetune_worker.data.files.records import SET_ENCODING
 from finetune_worker.data.formats import ExampleReader
-from finetune_worker.data.rows import BadRow, Chat, Completion, Example, Message, PreferencePair, Prompt, Text, exchange
+from finetune_worker.data.rows import (
+    BadRow,
+    Chat,
+    Completion,
+    Example,
+    Message,
+    PreferencePair,
+    Prompt,
+    Task,
+    Text,
+    exchange,
+)
 from finetune_worker.data.sources import reason_to_skip
 from finetune_worker.data.tokenization import supervised_turns
 from finetune_worker.data.warnings import DataWarnings
@@ -112,7 +123,7 @@ def _exchanges(example: Example) -> list[Chat | Completion]:
             return [example.chosen, example.rejected]
         case Prompt():
             return [example.answered("Yes")]
-        case Text():
+        case Text() | Task():
             return []
     return [example]
 
