@@ -1,0 +1,1 @@
+"""Tests against a real vLLM, which only `make test-vllm` runs."""
