@@ -58,7 +58,9 @@ class PolicyTrainer:
         self._is_adapter = self._model_spec.lora is not None
         pins = PinnedCommits(fingerprint=files.fingerprint())
         self.key = secrets.token_hex()
-        self._note = TrainerNote(writer=writer, api_key=self.key, spec=self._spec.to_dict(), pins=pins, precision=precision)
+        self._note = TrainerNote(
+            writer=writer, api_key=self.key, spec=self._spec.to_dict(), pins=pins, precision=precision
+        )
         self._note.write(self.store)
         # Each step's model, to compare with.
         self.models = {}

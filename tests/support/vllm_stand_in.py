@@ -56,4 +56,6 @@ if __name__ == "__main__":
     given, _ = parser.parse_known_args()
     application = web.Application()
     application.router.add_route("*", "/{path:.*}", StandIn(given.model).answer)
-    web.run_app(application, path=given.uds, print=lambda _: print(f"The stand-in is process {os.getpid()}.", flush=True))
+    web.run_app(
+        application, path=given.uds, print=lambda _: print(f"The stand-in is process {os.getpid()}.", flush=True)
+    )

@@ -158,7 +158,10 @@ def test_a_replica_serves_every_kind_of_adapter(trial_of, tiny_model, tmp_path, 
         "experts": lambda: (tiny_model("qwen3_moe", **EXPERTS), {"lora": LORA}),
         "also-train": lambda: (tiny_model(), {"lora": LORA | {"alsoTrain": ["embed_tokens", "lm_head"]}}),
         "nf4": lambda: (tiny_model(**WHOLE_BLOCKS), {"lora": LORA, "model": {"quantization": "nf4"}}),
-        "continued": lambda: (tiny_model(), {"model": {"adapter": {"path": str(save_adapter(tmp_path, tiny_model()))}}}),
+        "continued": lambda: (
+            tiny_model(),
+            {"model": {"adapter": {"path": str(save_adapter(tmp_path, tiny_model()))}}},
+        ),
     }[kind]()
     trial = trial_of(folder, **spec)
     with replicas_of(trial) as replicas, PolicyTrainer(trial).talking_to(replicas) as trainer:

@@ -72,7 +72,13 @@ def test_a_continued_adapter_is_named_and_its_highest_rank_counts(tiny_model, tm
 @pytest.mark.parametrize(
     ("code", "output", "is_starting", "kind", "message"),
     [
-        (1, ["(Engine) ERROR ValueError: X does not support LoRA", "RuntimeError: init"], True, "Invalid", "support LoRA"),
+        (
+            1,
+            ["(Engine) ERROR ValueError: X does not support LoRA", "RuntimeError: init"],
+            True,
+            "Invalid",
+            "support LoRA",
+        ),
         (2, ["vllm: error: unrecognized arguments: --x"], True, "Invalid", "unrecognized arguments"),
         (1, ["ValueError: Free memory on device cuda:0 is less than desired"], True, "Failed", "Free memory"),
         (1, ["RuntimeError: No CUDA GPUs are available"], True, "Failed", "code 1. RuntimeError: No CUDA"),
