@@ -8,7 +8,7 @@ import os
 
 from aiohttp import web
 from peft import PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from finetune_worker.inference.base import TokenRequest
 from tests.support.sampling import plain_completion
@@ -33,8 +33,9 @@ class StandIn:
                 del self._models[body["lora_name"]]
             case "/collective_rpc":
                 assert self._is_paused
-                config, path = AutoConfig.from_pretrained(self._folder), body["kwargs"]["weights_path"]
-                self._models["base"] = AutoModelForCausalLM.from_pretrained(path, config=config)
+                base, path = self._models["base"], body["kwargs"]["weights_path"]
+                configs = {"config": base.config, "generation_config": base.generation_config}
+                self._models["base"] = AutoModelForCausalLM.from_pretrained(path, **configs)
                 self._has_stale_cache = True
             case "/reset_prefix_cache":
                 self._has_stale_cache = False
@@ -43,7 +44,8 @@ class StandIn:
         return web.json_response({"success": True})
 
     def _complete(self, body):
-        assert not (self._is_paused or self._has_stale_cache)
+        assert not self._is_paused
+        assert not self._has_stale_cache
         request = TokenRequest(body["prompt"], body["max_tokens"], body["seed"], temperature=body["temperature"])
         tokens = plain_completion(self._models[body["model"]], request)
         return {"token_ids": tokens.ids, "logprobs": {"token_logprobs": tokens.logprobs}, "finish_reason": "length"}

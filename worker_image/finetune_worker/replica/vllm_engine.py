@@ -4,8 +4,8 @@ import asyncio
 import json
 import re
 import secrets
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -58,15 +58,8 @@ class VllmEngine:
     async def load_adapter(self, name: str, version: VersionReader) -> None:
         # The files stay, since vLLM reads them again if it has had to evict the adapter.
         path = await self._export(name, version)
-        try:
+        async with self._loading("load the adapter"):
             await self._call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path})
-        except SamplerLost:
-            raise
-        except SamplerFailed as error:
-            if self._has_loaded or not await self._is_ready():
-                raise
-            raise InvalidRollouts(f"vLLM cannot load the adapter. {error} Set rollouts.engine: builtin.") from None
-        self._has_loaded = True
 
     async def unload_adapter(self, name: str) -> None:
         await self._call("/v1/unload_lora_adapter", {"lora_name": name})
@@ -74,15 +67,13 @@ class VllmEngine:
 
     async def reload_weights(self, version: VersionReader) -> None:
         path = await self._export("weights", version)
-        try:
+        async with self._loading("reload the weights"):
             await self._call("/pause?mode=keep&clear_cache=false", {})
             await self._call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
             # Requests under way give up their cache too, and fill it again under the new weights.
             if not json.loads(await self._call("/reset_prefix_cache?reset_running_requests=true", {}))["success"]:
                 raise SamplerFailed("It has kept the cache of the old ones.")
             await self._call("/resume", {})
-        except SamplerFailed as error:
-            raise SamplerBroken(f"vLLM has not reloaded the weights. {error}") from None
 
     async def progress(self) -> float | None:
         try:
@@ -98,6 +89,19 @@ class VllmEngine:
     async def close(self) -> None:
         self._process.stop()
         await asyncio.to_thread(self._store.remove, _VERSIONS)
+
+    @asynccontextmanager
+    async def _loading(self, task: str) -> AsyncIterator[None]:
+        """A healthy vLLM that fails at its first version will fail at any other, and in any pod."""
+        try:
+            yield
+        except SamplerFailed as error:
+            if self._has_loaded or isinstance(error, SamplerLost) or not await self._is_ready():
+                raise SamplerBroken(f"vLLM has failed to {task}. {error}") from None
+            raise InvalidRollouts(
+                f"vLLM cannot {task}. {error} Try another rollouts.image, or set rollouts.engine: builtin."
+            ) from None
+        self._has_loaded = True
 
     async def _is_ready(self) -> bool:
         with suppress(SamplerFailed):

@@ -64,9 +64,9 @@ class ReplicaFleet:
         # The requests under way, by the step of their version.
         self._requests: Counter[int] = Counter()
         self.waited_seconds = 0.0
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, name="rollout-pods", daemon=True).start()
-        self._watching = self.submit(self._watch())
+        self._loop, self._closed = asyncio.new_event_loop(), asyncio.Event()
+        threading.Thread(target=self._run, name="rollout-pods", daemon=True).start()
+        self.submit(self._watch())
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -89,7 +89,12 @@ class ReplicaFleet:
         return _VersionSampler(partial(self._generate, step))
 
     def close(self) -> None:
-        self._watching.cancel()
+        self._loop.call_soon_threadsafe(self._closed.set)
+
+    def _run(self) -> None:
+        # The runner cancels the tasks that are left, which closes their connections.
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._closed.wait())
 
     async def _generate(self, step: int, request: TokenRequest) -> AsyncGenerator[Tokens, None]:
         name = PolicyVersion(self._writer, step).served_as(self._is_adapter)
