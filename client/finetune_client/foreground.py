@@ -74,5 +74,5 @@ def _manifest(definition: JobDefinition) -> dict:
     metadata = definition.metadata | {"namespace": given.namespace, "uid": given.uid, "generation": given.generation}
     metadata["creationTimestamp"] = f"{datetime.now(UTC):%FT%TZ}"
     own = {INPUTS_ANNOTATION: str(definition.folder), FOREGROUND_ANNOTATION: "true"}
-    metadata["annotations"] = metadata.get("annotations", {}) | own
+    metadata["annotations"] = definition.metadata.get("annotations", {}) | own
     return {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": definition.spec}

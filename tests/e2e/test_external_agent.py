@@ -34,7 +34,7 @@ def test_a_script_on_a_laptop_trains_a_job_through_its_leaders_eviction(cluster_
     with script.running(env=user.environment) as process:
         lost_with_leader = script.wait_until_held(2)
         job.cluster.evict(job.members[0], job.namespace)
-        job.wait_until(preemptions=1)
+        job.wait_until(attempt=2, preemptions=1, timeout=600)
         script.release(2)
         assert process.wait(600) == 0
 

@@ -52,8 +52,9 @@ class Conversation:
 
     def request(self, model: str, exchanges: list[list[Message]], limit: int | None) -> dict[str, Any]:
         system = [{"role": "system", "content": self.system}] if self.system else []
-        fields = {"model": model, "messages": system + [each for exchange in exchanges for each in exchange]}
-        fields |= self.parameters | {"max_tokens": limit, "stream": True, "stream_options": {"include_usage": True}}
+        messages = system + [each for exchange in exchanges for each in exchange]
+        fields = self.parameters | {"model": model, "messages": messages, "max_tokens": limit}
+        fields |= {"stream": True, "stream_options": {"include_usage": True}}
         return {name: value for name, value in fields.items() if value is not None}
 
 
