@@ -10,16 +10,18 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks.speed import alone, beside
+from benchmarks.speed import alone, beside, checkouts, tools, waiting
 from benchmarks.speed.work import RANDOM_MODEL, SMALL_MODEL, Work, generate_rows, random_llama, source_of
 
-PARTS = {**beside.PARTS, **alone.PARTS}
+USUAL_PARTS = {**beside.PARTS, **tools.PARTS, **waiting.PARTS}
+PARTS = {**USUAL_PARTS, **alone.PARTS, **checkouts.PARTS}
 
 
 def main() -> None:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}. Default: those with TRL")
+    choices = f"any of {', '.join(PARTS)}. Default: the first {len(USUAL_PARTS)}"
+    parser.add_argument("parts", nargs="*", metavar="PART", help=choices)
     parser.add_argument("--data", type=Path, help="a file of rows. Default: generated ones")
     parser.add_argument("--pairs", type=Path, help="a file of preference data, for dpo. Default: generated rows")
     parser.add_argument("--model", default=RANDOM_MODEL if on_gpu else SMALL_MODEL, help="a Hub id or a folder")
@@ -28,11 +30,14 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=64 if on_gpu else 8, help="rows in a step")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=4 if on_gpu else 1, help="of each rank, on both sides")
+    parser.add_argument("--checkout", type=Path, help="another checkout of this project, for the part `checkout`")
     given = parser.parse_args()
     if unknown := set(given.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
     if given.steps < 2:
         parser.error("--steps must be at least 2")
+    if "checkout" in given.parts and not (given.checkout and (given.checkout / "worker_image").is_dir()):
+        parser.error("the part `checkout` needs --checkout, with the folder of another checkout of this project")
     os.environ.update(OMP_NUM_THREADS=str(given.threads), HF_HUB_DISABLE_PROGRESS_BARS="1")
     torch.set_num_threads(given.threads)
 
@@ -41,10 +46,10 @@ def main() -> None:
         generated = generate_rows(folder / "rows.jsonl", 2 * given.steps * given.batch, words=80)
         model = random_llama(folder / "model") if given.model == RANDOM_MODEL else given.model
         source, pairs = source_of(given.data or generated), given.pairs or generated
-        work = Work(folder, model, source, given.steps, given.batch, given.precision, pairs)
+        work = Work(folder, model, source, given.steps, given.batch, given.precision, pairs, checkout=given.checkout)
         device = torch.cuda.get_device_name() if on_gpu else f"CPU, {given.threads} thread(s)"
         print(f"{given.model} in {given.precision} on {device}. {given.steps} steps of {given.batch} rows.")
-        for part in given.parts or beside.PARTS:
+        for part in given.parts or USUAL_PARTS:
             print(f"\n## {part}\n", flush=True)
             PARTS[part](work, given.rounds)
 

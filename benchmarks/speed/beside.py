@@ -56,8 +56,12 @@ def in_turns(runners: dict[str, Callable[[], Run]], rounds: int) -> dict[str, li
     return runs
 
 
+def each_ratio(ours: list[Run], theirs: list[Run], figure: str) -> list[float]:
+    return [getattr(one, figure) / getattr(other, figure) for one, other in zip(ours, theirs, strict=True)]
+
+
 def ratios(ours: list[Run], theirs: list[Run], figure: str) -> str:
-    each = [getattr(one, figure) / getattr(other, figure) for one, other in zip(ours, theirs, strict=True)]
+    each = each_ratio(ours, theirs, figure)
     return f"{median(each):.2f} ({min(each):.2f} to {max(each):.2f})"
 
 

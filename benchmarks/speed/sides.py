@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ from tests.support.command import FINETUNE
 _POLL_SECONDS = 0.25
 # How our log begins the line.
 _REFERENCE = "Scoring the reference"
+
+Watch = Callable[[list[psutil.Process]], None] | None
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,11 @@ class Run:
         return sum(step["tokens"] for step in self.steps[1:]) / (self.steps[-1]["time"] - self.steps[0]["time"])
 
     @property
+    def steps_per_second(self) -> float:
+        """By the same clock."""
+        return (len(self.steps) - 1) / (self.steps[-1]["time"] - self.steps[0]["time"])
+
+    @property
     def start_seconds(self) -> float:
         """Until the first step begins."""
         return self.first_loss_seconds - self.steps[0]["seconds"]
@@ -59,19 +67,29 @@ class Failed(Exception):
 
 
 def ours(work: Work, lora: bool, environment: dict[str, str] | None = None, **spec: Any) -> Run:
-    (job := work.folder / "job.yaml").write_text(json.dumps(work.job(lora, **spec)))
-    shutil.rmtree(storage := work.folder / "runs", ignore_errors=True)
-    return _run([FINETUNE, "run", job, "--storage", storage], storage / "job/metrics.jsonl", work, environment or {})
+    return run_job(work, work.job(lora, **spec), environment)
+
+
+def run_job(work: Work, job: dict[str, Any], environment: dict[str, str] | None = None, watch: Watch = None) -> Run:
+    """`watch` is called with the job's processes, several times a second."""
+    (file := work.folder / "job.yaml").write_text(json.dumps(job))
+    shutil.rmtree(work.run_folder.parent, ignore_errors=True)
+    command = [FINETUNE, "run", file, "--storage", work.run_folder.parent]
+    return _run(command, work.run_folder / "metrics.jsonl", work, environment or {}, watch)
 
 
 def trl(work: Work, lora: bool, settings: dict[str, Any]) -> Run:
     order = {"job": work.job(lora)["spec"], "rows": work.rows, "settings": settings, "referenceBegins": _REFERENCE}
+    return run_peer(work, "benchmarks.speed.peer", order)
+
+
+def run_peer(work: Work, module: str, order: dict[str, Any]) -> Run:
     (file := work.folder / "trl.json").write_text(json.dumps(order))
     (metrics := work.folder / "trl.jsonl").unlink(missing_ok=True)
-    return _run([sys.executable, "-m", "benchmarks.speed.peer", file, metrics], metrics, work, {})
+    return _run([sys.executable, "-m", module, file, metrics], metrics, work, {})
 
 
-def _run(command: list[Any], metrics: Path, work: Work, environment: dict[str, str]) -> Run:
+def _run(command: list[Any], metrics: Path, work: Work, environment: dict[str, str], watch: Watch = None) -> Run:
     began, peak, log = time.time(), 0, work.folder / "log"
     reference_began = None
     with log.open("w") as output:
@@ -79,7 +97,10 @@ def _run(command: list[Any], metrics: Path, work: Work, environment: dict[str, s
         try:
             while process.poll() is None:
                 with suppress(psutil.Error, OSError, ValueError):
-                    peak = max(peak, _peak_of([process, *process.children(recursive=True)]))
+                    processes = [process, *process.children(recursive=True)]
+                    if watch:
+                        watch(processes)
+                    peak = max(peak, _peak_of(processes))
                 if not reference_began and _REFERENCE in log.read_text(errors="replace"):
                     reference_began = time.time() - _POLL_SECONDS / 2
                 time.sleep(_POLL_SECONDS)

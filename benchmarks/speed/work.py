@@ -11,11 +11,13 @@ from typing import Any
 import torch
 
 from tests.support.command import FINETUNE
-from tests.support.jobs import manifest
+from tests.support.jobs import ROOT, manifest
 from tests.support.models import save_tiny_model, write_rows
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANDOM_MODEL = "random-1b"
+# The `code.path` of the jobs that have an agent or a judge.
+CODE = {"path": str(ROOT / "benchmarks/speed/functions")}
 _BILLION = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 _BILLION |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64, "max_position_embeddings": 8192}
 # No two completions are likely to score alike, so no group is left out.
@@ -34,6 +36,12 @@ class Work:
     # Preference data, for dpo.
     pairs: Path
     method: str = "sft"
+    # Another checkout of this project, to compare with.
+    checkout: Path | None = None
+
+    @property
+    def run_folder(self) -> Path:
+        return self.folder / "runs/job"
 
     def job(self, lora: bool, **spec: Any) -> dict[str, Any]:
         training = {"maxSteps": self.steps, "batchSize": self.batch, "schedule": "constant"}
@@ -42,7 +50,7 @@ class Work:
             model={"path": str(folder)} if folder.is_dir() else {"name": self.model, "path": None},
             data={"train": [self.source], "shuffle": False},
             method=self.method,
-            grpo=_GRPO if self.method == "grpo" else None,
+            grpo=spec.pop("grpo", _GRPO if self.method == "grpo" else None),
             lora={} if lora else None,
             training=training | {"learningRate": 2e-4 if lora else 2e-5},
             storage=None,
@@ -98,3 +106,7 @@ def generate_rows(path: Path, count: int, words: int) -> Path:
 def random_llama(folder: Path, **sizes: int) -> str:
     """Of 1.2 billion parameters unless told otherwise, for a machine that reaches no Hub."""
     return str(save_tiny_model(folder, dtype=torch.bfloat16, initializer_range=0.02, **_BILLION | sizes))
+
+
+def print_verdict(figure: str, target: str, is_met: bool) -> None:
+    print(f"{figure} The target is {target}: {'met' if is_met else 'MISSED'}.", flush=True)
