@@ -207,13 +207,32 @@ async def test_a_call_that_fails_or_is_abandoned_records_nothing_and_costs_no_ca
         assert episode.sampler_error is None
         with pytest.raises(openai.InternalServerError):
             await ask(client, QUESTION)
-        async with await ask(client, QUESTION, n=2, stream=True):
-            assert await asyncio.to_thread(sampler.hanging.wait, 60)
+        abandoned = asyncio.create_task(ask(client, QUESTION, n=2))
+        assert await asyncio.to_thread(sampler.hanging.wait, 60)
+        abandoned.cancel()
         assert await asyncio.to_thread(sampler.cancelled.wait, 60)
         await client.models.list()
         await ask(client, QUESTION)
     assert shown(episode, chat_format) == [f"«Ok{END}»"]
     assert episode.sampler_error is fault
+
+
+@pytest.mark.parametrize("is_noticed", [True, False])
+async def test_a_stream_that_the_agent_stops_reading_is_recorded_as_far_as_it_was_sent(
+    chat_format, sampler, is_noticed
+):
+    sampler.will_say("Ok", HANG)
+    async with agent(chat_format, sampler) as (client, episode):
+        stream, said = await ask(client, QUESTION, stream=True), ""
+        while said != "Ok":
+            said += (await anext(stream)).choices[0].delta.content or ""
+        if is_noticed:
+            await stream.close()
+            assert await asyncio.to_thread(sampler.cancelled.wait, 60)
+            await client.models.list()
+        assert (shown(episode, chat_format), episode.recording()["completion"]) == (["«Ok»"], "Ok")
+        await stream.close()
+    assert episode.recording()["completions"] == 1
 
 
 async def test_a_streamed_call_is_recorded_once_its_last_chunk_is_seen(chat_format, sampler):

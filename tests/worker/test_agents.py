@@ -124,6 +124,27 @@ def test_no_stored_episode_runs_again_after_an_interruption_in_mid_step(trial_of
     assert_trained_on_its_episodes(trial)
 
 
+@pytest.mark.matrix
+def test_episodes_whose_tools_go_down_with_the_trainer_are_run_again(trial_of, tmp_path):
+    fault = (
+        "while word == 'w2' and not Path(folder, 'up').exists():\n"
+        "        assert not Path(folder, 'down').exists()\n"
+        "        time.sleep(0.01)"
+    )
+    trial = trial_of(fault=fault, training={"maxSteps": 2}, failurePolicy={"gracePeriodSeconds": 8})
+
+    def preempt(pids):
+        wait_for(lambda: len(stored_episodes(trial.folder, 2)) == 3, "the other row's episodes")
+        os.kill(pids[0], signal.SIGTERM)
+        (tmp_path / "down").touch()
+
+    stopping = trial.attempt(1, 1, lambda pids: threading.Thread(target=preempt, args=(pids,)).start())
+    assert stopping.outcome.kind == "Stopped"
+    (tmp_path / "up").touch()
+    trial.finish()
+    assert [line["failedEpisodes"] for line in trial.metrics] == [0, 0]
+
+
 def test_episodes_that_fail_are_left_out_of_their_groups(trial_of):
     fault = (
         "if (word, generation) == ('w0', 0): raise KeyError('no such order')\n"

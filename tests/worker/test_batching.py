@@ -197,6 +197,15 @@ def test_an_error_in_a_pass_reaches_its_callers_and_later_requests_are_served(mo
     assert_plain(model, [REQUEST], [run(complete(sampler, REQUEST))])
 
 
+def test_a_pass_that_is_stuck_fails_its_callers(start, passes):
+    sampler, released = start(), threading.Event()
+    sampler.fail_when_stuck(1)
+    passes.before = lambda size: released.wait()
+    with pytest.raises(TimeoutError, match="has not ended within 1 s"):
+        run(complete(sampler, REQUEST))
+    released.set()
+
+
 @under_both_decoders
 def test_passes_that_run_out_of_memory_are_made_smaller(model, start, passes):
     def allow(most):

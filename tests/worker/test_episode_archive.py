@@ -1,6 +1,7 @@
 """What episodes/ keeps, and for how long."""
 
 import asyncio
+import itertools
 
 import pytest
 
@@ -57,6 +58,15 @@ def test_a_failed_episode_stays_failed_until_the_job_is_revived(next_attempt):
     assert [list(next_attempt(revivals=1).read(STEP)) for _ in range(2)] == [[(0, 0)]] * 2
 
 
+def test_a_revival_leaves_the_steps_that_were_trained_as_they_were(store, next_attempt):
+    archive, occasions = next_attempt(), [Occasion(1), Occasion(1, is_evaluation=True), Occasion(2)]
+    for occasion in occasions:
+        asyncio.run(archive.complete(occasion, [episode(failure="raised")]))
+    store.write("metrics.jsonl", b'{"step": 1}\n')
+    revived = next_attempt(revivals=1)
+    assert [len(revived.read(occasion)) for occasion in occasions] == [1, 0, 0]
+
+
 def test_another_jobs_episodes_are_discarded(store, next_attempt):
     asyncio.run(next_attempt().complete(STEP, [episode()]))
     assert (next_attempt("edited").read(STEP), stored_occasions(store)) == ({}, [])
@@ -68,6 +78,14 @@ def test_an_attempt_that_was_taken_over_stores_nothing(store, next_attempt):
     with pytest.raises(Overtaken):
         asyncio.run(stale.complete(STEP, [episode()]))
     assert not stored_occasions(store)
+
+    async def add_episodes():
+        for generation in itertools.count():
+            stale.add(STEP, episode(generation))
+            await asyncio.sleep(0.01)
+
+    with pytest.raises(Overtaken):
+        asyncio.run(add_episodes())
 
 
 @pytest.mark.parametrize(("checkpoints", "first_of_all"), [([125], 26), ([13, 125], 13), ([], 1)])

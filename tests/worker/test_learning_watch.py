@@ -61,6 +61,13 @@ def test_completions_that_are_mostly_cut_off_name_the_limit():
     assert (reason, "grpo.maxNewTokens (9)" in message) == ("CompletionsCutOff", True)
 
 
+def test_an_evaluation_whose_episodes_have_mostly_failed_does_not_count():
+    given = []
+    watch = LearningWatch(None, 1, lambda reason, _: given.append(reason))
+    verdicts = [watch.accepts_evaluation(group(1, 1) + group(*[0] * failed, failure="raised")) for failed in (0, 2, 3)]
+    assert (verdicts, given) == ([True, True, False], ["EpisodesFailed", "EvaluationSkipped"])
+
+
 def test_a_large_gap_points_to_staleness_where_there_is_any():
     assert warnings_after([[group(0, 1)]] * 3, gap=0.04) == []
     ((reason, message),) = warnings_after([[group(0, 1)]] * 3, gap=0.5, maxStaleness=4)

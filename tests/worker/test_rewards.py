@@ -55,15 +55,19 @@ def test_a_column_wins_over_a_new_argument_but_not_over_the_prompt_or_the_comple
     clashing.columns.update(prompt="with the answer", completion="the answer")
 
     async def test():
-        async with rewards_of(recorder(tmp_path / "seen", "**row")) as rewards:
+        async with rewards_of(
+            recorder(tmp_path / "seen", "**row"), recorder(tmp_path / "named", "messages, raw_completion")
+        ) as rewards:
             await rewards.score(plain)
             await rewards.score(clashing)
 
     asyncio.run(test())
     assert [json.loads(line)["row"] for line in (tmp_path / "seen").read_text().splitlines()] == [
-        {"prompt": "b", "completion": "a", "messages": plain.messages, "raw_completion": "a<|end|>"},
+        {"prompt": "b", "completion": "a"},
         {"prompt": "b", "completion": "a", "messages": 1, "raw_completion": 2},
     ]
+    named = [json.loads(line) for line in (tmp_path / "named").read_text().splitlines()]
+    assert [(each["messages"], each["raw_completion"]) for each in named] == [(plain.messages, "a<|end|>"), (1, 2)]
 
 
 def test_a_reward_of_groups_gets_lists_in_trls_shapes(tmp_path):

@@ -112,10 +112,11 @@ def test_a_stream_whose_member_hangs_and_leaves_the_list_goes_on_elsewhere_with_
     async def scenario():
         hanging = Member(lasts=3)
         members, ids = {"a": hanging}, []
-        async for piece in SamplerPool(lambda: members).generate(request()):
+        async for piece in SamplerPool(members.copy).generate(request()):
             ids += piece.ids
             if len(ids) == 3:
-                members = {"b": Member(piece=2)}
+                del members["a"]
+                members["b"] = Member(piece=2)
         return ids, hanging.running
 
     assert asyncio.run(scenario()) == (Member().tokens(request()), 0)
@@ -133,7 +134,8 @@ def test_a_resumed_stream_has_its_length_and_never_draws_twice_with_the_same_num
                     pieces.append(piece)
             except SamplerLost:
                 continue
-            return pieces
+            break
+        return pieces
 
     pieces = asyncio.run(scenario())
     ids = [token for piece in pieces for token in piece.ids]

@@ -1,11 +1,13 @@
 """What an agent and a reward get of a row."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from finetune_worker.common.errors import InvalidData
 from finetune_worker.data.dataset import Dataset
+from finetune_worker.data.rows import TokenSequence
 from finetune_worker.episodes.tasks import TaskRow
 from tests.support.reading import Reading, lines
 
@@ -43,6 +45,13 @@ def read(tmp_path):
 def test_a_rewards_prompt_is_what_the_model_saw_in_the_shape_of_the_row(read, row, prompt):
     (found,) = read(lines(row), method="grpo")
     assert found.columns["prompt"] == prompt
+
+
+@pytest.mark.parametrize(("stored", "prompt"), [([*ASKED, GOLD], ASKED), (SHAREGPT, SHAREGPT[:1]), ("2+2?", "2+2?")])
+def test_the_first_releases_tokens_give_no_answer_away_either(stored, prompt):
+    source = json.dumps({"where": "rows.jsonl, line 1", "cells": {"prompt": stored}})
+    row = TaskRow.of([[replace(TokenSequence.with_spans([1], []), source=source)]], 0)
+    assert (row.columns["prompt"], row.messages[-1]) == (prompt, ASKED[-1])
 
 
 @pytest.mark.parametrize(

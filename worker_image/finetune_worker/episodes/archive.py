@@ -12,6 +12,7 @@ from finetune_api.base import Document
 from finetune_worker.run import episodes
 from finetune_worker.run.episodes import Episode, Occasion
 from finetune_worker.run.manifest import complete_checkpoints
+from finetune_worker.run.metrics import last_step
 from finetune_worker.storage.fence import Fence
 from finetune_worker.storage.store import Store
 
@@ -28,8 +29,14 @@ class _State(Document):
     made_from: str
     # The job's count of revivals, as the last attempt was told it.
     revivals: int = 0
-    # The job failed after this writer, so the episodes that failed under it or an earlier one are tried again.
+    # The job failed after this writer and this step. Later steps' episodes that had failed by then are tried again.
+    # Those of earlier steps are not, since the stored episodes after them came from the weights that they gave.
     failed_writer: int = 0
+    trained_step: int = 0
+
+    def retries(self, occasion: Occasion, episode: Episode) -> bool:
+        is_untrained = occasion.step + occasion.is_evaluation > self.trained_step
+        return bool(episode.failure) and episode.writer <= self.failed_writer and is_untrained
 
 
 class Archive:
@@ -47,7 +54,7 @@ class Archive:
     def read(self, occasion: Occasion) -> dict[tuple[int, int], Episode]:
         """Returns the stored episodes that are not to be run again."""
         found = episodes.read_episodes(self._store, occasion) if occasion in self._stored else []
-        return {each.key: each for each in found if not (each.failure and each.writer <= self._state.failed_writer)}
+        return {each.key: each for each in found if not self._state.retries(occasion, each)}
 
     def count_failed(self, occasion: Occasion) -> tuple[int, int]:
         """Returns how many of a step's episodes have failed, and how many it has."""
@@ -55,6 +62,9 @@ class Archive:
         return sum(bool(each.failure) for each in found), len(found)
 
     def add(self, occasion: Occasion, episode: Episode) -> None:
+        """Raises if an earlier episode could not be stored, since all further ones would be run in vain."""
+        if self._error:
+            raise self._error
         if not self._unwritten:
             asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._write_gathered)
         self._unwritten[occasion][episode.key] = episode
@@ -65,10 +75,11 @@ class Archive:
         name = await self._now(self._write, occasion, whole)
         self._later(self._tidy, occasion, name)
 
-    async def give_up(self) -> None:
+    async def give_up(self, trained_step: int) -> None:
         """Stores what has finished, and notes that the job fails, so that its revival tries failed episodes again."""
         self._write_gathered()
-        await self._now(self._write_state, self._state.model_copy(update={"failed_writer": self._fence.writer}))
+        failed = {"failed_writer": self._fence.writer, "trained_step": trained_step}
+        await self._now(self._write_state, self._state.model_copy(update=failed))
 
     async def thin(self, step: int) -> None:
         await self._now(self._thin, step)
@@ -82,9 +93,10 @@ class Archive:
             # The state goes last, so that a kill cannot leave the other job's episodes without it.
             for occasion in episodes.stored_occasions(self._store):
                 self._store.remove(occasion.folder)
+        elif earlier and current.revivals > earlier.revivals:
+            current.failed_writer, current.trained_step = self._fence.writer - 1, last_step(self._store)
         elif earlier:
-            is_revived = current.revivals > earlier.revivals
-            current.failed_writer = self._fence.writer - 1 if is_revived else earlier.failed_writer
+            current.failed_writer, current.trained_step = earlier.failed_writer, earlier.trained_step
         if current != earlier:
             self._write_state(current)
         return current

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from finetune_worker.episodes.archive import Archive
-from finetune_worker.episodes.scoring import Scorer
+from finetune_worker.episodes.scoring import Scorer, with_advantages
 from finetune_worker.episodes.tasks import Task
 from finetune_worker.run.episodes import Episode, Occasion
 
@@ -18,7 +18,7 @@ class Batch:
     def __init__(self, occasion: Occasion, groups: list[list[Task]], archive: Archive, scorer: Scorer) -> None:
         self._occasion, self._groups, self._archive, self._scorer = occasion, groups, archive, scorer
         self._known = archive.read(occasion)
-        self._has_changed = False
+        self._stored = list(self._known.values())
 
     @property
     def lacks_episodes(self) -> bool:
@@ -27,8 +27,10 @@ class Batch:
     async def run(self, play: Play, stores_unscored: bool) -> list[list[Episode]]:
         """`stores_unscored` keeps an episode safe while its rewards run, for episodes that may not be repeated."""
         groups = await _all(self._run_group(tasks, play, stores_unscored) for tasks in self._groups)
-        if self._has_changed or list(self._known) != [task.key for task in chain(*self._groups)]:
-            await self._archive.complete(self._occasion, list(chain(*groups)))
+        # Advantages are stored only with the whole step, so that a reader knows a complete one by them.
+        groups = list(map(with_advantages, groups))
+        if (whole := list(chain(*groups))) != self._stored:
+            await self._archive.complete(self._occasion, whole)
         return groups
 
     async def _run_group(self, tasks: list[Task], play: Play, stores_unscored: bool) -> list[Episode]:
@@ -44,7 +46,7 @@ class Batch:
 
     def _keep(self, episode: Episode) -> Episode:
         if self._known.get(episode.key) is not episode:
-            self._known[episode.key], self._has_changed = episode, True
+            self._known[episode.key] = episode
             self._archive.add(self._occasion, episode)
         return episode
 

@@ -1,5 +1,6 @@
 """What running episodes needs from the job and its attempt."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -28,6 +29,7 @@ class EpisodeContext:
     # These set fields of the node's report, and give a warning with its reason.
     announce: Callable[..., None]
     warn: Callable[[str, str], None]
+    stop_requested: threading.Event
 
     def tasks(self, occasion: Occasion) -> list[list[Task]]:
         """Returns a group of tasks for each of a step's rows, or a single task for each held-out row."""

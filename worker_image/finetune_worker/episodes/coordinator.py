@@ -52,7 +52,7 @@ class Coordinator:
     def experience(self, occasions: Sequence[Occasion], play: Play, pause: Pause) -> Experience:
         """Starts the episodes of all these steps, and waits for those of the first."""
         step = occasions[0].step
-        with self._noting_refusal():
+        with self._noting_refusal(step - 1):
             groups = self._loop.run(self._collect(occasions, play), pause)
             episodes = list(chain(*groups))
             health.log_failures(episodes, f"step {step}")
@@ -65,10 +65,10 @@ class Coordinator:
         return Experience.of(step, groups)
 
     def held_out_reward(self, occasions: Sequence[Occasion], play: Play, pause: Pause) -> float | None:
-        with self._noting_refusal():
+        with self._noting_refusal(occasions[0].step):
             episodes = list(chain(*self._loop.run(self._collect(occasions, play), pause)))
         health.log_failures(episodes, "the evaluation")
-        return mean_reward(episodes)
+        return mean_reward(episodes) if self.watch.accepts_evaluation(episodes) else None
 
     def finish(self) -> None:
         self._loop.run(self._archive.thin(self._context.order.total_steps))
@@ -92,7 +92,7 @@ class Coordinator:
         port = await listen(server.application, _LOOPBACK)
         if spec.agent.external:
             self._context.announce(episode_port=port)
-        return AgentPlayer(spec, generation, agents, server, f"http://{_LOOPBACK}:{port}")
+        return AgentPlayer(spec, generation, agents, server, f"http://{_LOOPBACK}:{port}", self._context.stop_requested)
 
     async def _collect(self, occasions: Sequence[Occasion], play: Play) -> list[list[Episode]]:
         play, has_agent = self._player.play if self._player else play, bool(self._context.spec.agent)
@@ -107,9 +107,9 @@ class Coordinator:
         return 2 * failed > count
 
     @contextmanager
-    def _noting_refusal(self) -> Iterator[None]:
+    def _noting_refusal(self, trained_step: int) -> Iterator[None]:
         try:
             yield
         except StepRefused:
-            self._loop.run(self._archive.give_up())
+            self._loop.run(self._archive.give_up(trained_step))
             raise

@@ -28,6 +28,8 @@ class Experience:
     groups: list[list[Sampled]]
     # The step's metrics that follow from its episodes.
     figures: dict[str, Any]
+    # The engines that sampled them, which an edit may have changed since.
+    samplers: set[str]
 
     @classmethod
     def of(cls, step: int, groups: Sequence[Sequence[Episode]]) -> "Experience":
@@ -44,7 +46,7 @@ class Experience:
                 "staleness": step - 1 - min(episode.policy_step for episode in left),
             }
         sampled = ([each for episode in group for each in _sampled(episode)] for group in groups)
-        return cls(list(filter(None, sampled)), figures)
+        return cls(list(filter(None, sampled)), figures, {episode.sampler for episode in left})
 
 
 def mean_reward(episodes: Sequence[Episode]) -> float | None:

@@ -39,7 +39,8 @@ def require_working_agent(step: int, episodes: Sequence[Episode], earlier: Seque
     cure = "correct it in a new job with continueFrom" if earlier else "correct it"
     raise InvalidAgent(
         f"{problem}. {_blame(example)}{' The log has its traceback.' if example.traceback else ''} If the cause was "
-        f"temporary, an edit of the job tries the failed episodes again. If the agent is wrong, {cure}."
+        "temporary, start the job again, which repeats the failed episodes: on a cluster by any edit of how it runs. "
+        f"If the agent is wrong, {cure}."
     )
 
 
@@ -63,6 +64,16 @@ class LearningWatch:
         self._note("NoRewardSpread", self._why_no_gradient(groups, left) if left and not teaches else None)
         cut_off, completions = sum(each.cut_off for each in left), sum(each.completions for each in left)
         self._note("CompletionsCutOff", self._why_cut_off(cut_off, completions) if 2 * cut_off > completions else None)
+
+    def accepts_evaluation(self, episodes: Sequence[Episode]) -> bool:
+        """The mean of a few survivors could make their step the best."""
+        failed = [episode for episode in episodes if episode.failure]
+        if is_void := 2 * len(failed) > len(episodes):
+            problem = f"An evaluation is not recorded, since {len(failed)} of its {len(episodes)} episodes have failed."
+            self._once("EvaluationSkipped", f"{problem} {_blame(failed[0])}")
+        elif failed:
+            self._once("EpisodesFailed", f"Failed episodes are left out of the evaluation. {_blame(failed[0])}")
+        return not is_void
 
     def note_gap(self, gap: float) -> None:
         self._note("LogProbGap", self._why_gap(gap) if gap > LARGE_GAP else None)
@@ -105,10 +116,11 @@ class LearningWatch:
 
     def _why_cut_off(self, cut_off: int, completions: int) -> str:
         assert self._spec.grpo
+        own = ", the agent's own max_tokens" if self._spec.agent else ""
         return (
             f"{cut_off} of a step's {completions} completions were cut off before their stop token, so the rewards "
-            f"see unfinished answers. Raise grpo.maxNewTokens ({self._spec.grpo.max_new_tokens}) or data.maxLength. "
-            "A model that never stops may lack a chat template that it was trained with."
+            f"see unfinished answers. Raise grpo.maxNewTokens ({self._spec.grpo.max_new_tokens}){own} or "
+            "data.maxLength. A model that never stops may lack a chat template that it was trained with."
         )
 
     def _why_gap(self, gap: float) -> str:

@@ -1,6 +1,7 @@
 """Runs one episode against the newest published policy: through the job's agent, or as a single completion."""
 
 import asyncio
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -18,6 +19,8 @@ from finetune_worker.serving.episode_server import EpisodeServer, EpisodeSetting
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.5
+# A pod's containers are signalled together, but its ranks hear of that a moment later.
+_NOTICE_SECONDS = 0.1
 _TIMEOUT_CURE = "If it needs longer, raise rollouts.episodeTimeoutSeconds"
 
 
@@ -27,7 +30,7 @@ class EpisodeTimedOut(Exception):
 
 class Player(ABC):
     def __init__(self, spec: Spec, generation: ConcurrentGeneration) -> None:
-        self._generation, self._writer = generation, generation.setup.fence.writer
+        self._generation = generation
         self._seconds = spec.rollouts.episode_timeout_seconds
         # Waiting tasks are let in by their order, so an earlier step's episodes come first.
         self._places = asyncio.Semaphore(spec.rollouts.concurrency)
@@ -67,22 +70,36 @@ class CompletionPlayer(Player):
         except EpisodeTimedOut as late:
             # No code of the user's is to blame, so another attempt is worth making.
             raise TimeoutError(f"the completion for {task.row.where} {late}") from None
-        return task.episode(version, self._writer, **self._completions.recording(task, sampled))
+        return task.episode(version, self._generation.setup, **self._completions.recording(task, sampled))
 
 
 class AgentPlayer(Player):
     def __init__(
-        self, spec: Spec, generation: ConcurrentGeneration, agents: Agents, server: EpisodeServer, origin: str
+        self,
+        spec: Spec,
+        generation: ConcurrentGeneration,
+        agents: Agents,
+        server: EpisodeServer,
+        origin: str,
+        stop_requested: threading.Event,
     ) -> None:
         """`origin` is the URL at which the server listens."""
         super().__init__(spec, generation)
         assert spec.grpo
         self._grpo, self._agents, self._server, self._origin = spec.grpo, agents, server, origin
+        self._stop_requested = stop_requested
 
     async def _play(self, task: Task) -> Episode:
         while True:
             with suppress(EpisodeAbandoned):
-                return await self._offer(task)
+                episode = await self._offer(task)
+                break
+        if episode.failure:
+            await asyncio.sleep(_NOTICE_SECONDS)
+            if self._stop_requested.is_set():
+                # The preemption may have taken the agent's tools too. The step is abandoned, and the episode run again.
+                await asyncio.Event().wait()
+        return episode
 
     async def _offer(self, task: Task) -> Episode:
         seat = await self._agents.seat()
@@ -109,4 +126,4 @@ class AgentPlayer(Player):
             if endpoint.sampler_error:
                 # Whatever the agent has made of that error, the episode is not what the policy would have done.
                 raise endpoint.sampler_error
-            return task.episode(version, self._writer, **endpoint.recording() | outcome)
+            return task.episode(version, self._generation.setup, **endpoint.recording() | outcome)

@@ -39,7 +39,7 @@ class Rollouts:
         return self._run(Coordinator.experience, occasions, step - 1, pause)
 
     def held_out_reward(self, step: int, pause: Pause) -> float | None:
-        """Returns the mean reward of one episode for each held-out row, or None if all have failed."""
+        """Returns the mean reward of one episode for each held-out row, or None if most have failed."""
         return self._run(Coordinator.held_out_reward, [Occasion(step, is_evaluation=True)], step, pause)
 
     def note_gap(self, gap: float) -> None:
@@ -64,7 +64,7 @@ class Rollouts:
 
         async def play(task: Task) -> Episode:
             recording = self._completions.recording(task, sampled[task.key])
-            return task.episode(version, generation.setup.fence.writer, **recording)
+            return task.episode(version, generation.setup, **recording)
 
         if samples := on_rank_0(lambda: self._leader.lacks_episodes(occasions)):
             generation.provide(version, pause)

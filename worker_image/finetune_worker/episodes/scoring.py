@@ -22,6 +22,11 @@ def advantages_of(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
     return (rewards - rewards.mean(-1, keepdims=True)) / (rewards.std(-1, ddof=1, keepdims=True) + 1e-4)
 
 
+def with_advantages(group: list[Episode]) -> list[Episode]:
+    advantages = iter(advantages_of(np.array([each.reward for each in group if not each.failure])).tolist())
+    return [each if each.failure else each.model_copy(update={"advantage": next(advantages)}) for each in group]
+
+
 class Scorer:
     """Each method returns what it was given if there is nothing to add, and never changes an episode."""
 
@@ -37,18 +42,13 @@ class Scorer:
         return self._with(episode, await self._rewards.score(self._exchange(task, episode)) if lacks else {})
 
     async def score_group(self, tasks: Sequence[Task], group: list[Episode]) -> list[Episode]:
-        """Runs the rewards that take a whole group, and compares the totals. Failed episodes take no part."""
-        left = {index: episode for index, episode in enumerate(group) if not episode.failure}
-        if all(episode.advantage is not None for episode in left.values()):
+        """Runs the rewards that take a whole group. Failed episodes take no part."""
+        left = [index for index, episode in enumerate(group) if not episode.failure]
+        if all(group[index].reward is not None for index in left):
             return group
-        if self._rewards.of_groups:
-            values = await self._rewards.score_group([self._exchange(tasks[index], left[index]) for index in left])
-            left = {index: self._with(left[index], own) for index, own in zip(left, values, strict=True)}
-        advantages = advantages_of(np.array([episode.reward for episode in left.values()])).tolist()
-        scored = list(group)
-        for index, advantage in zip(left, advantages, strict=True):
-            scored[index] = left[index].model_copy(update={"advantage": advantage})
-        return scored
+        values = await self._rewards.score_group([self._exchange(tasks[index], group[index]) for index in left])
+        scored = {index: self._with(group[index], own) for index, own in zip(left, values, strict=True)}
+        return [scored.get(index, episode) for index, episode in enumerate(group)]
 
     def _with(self, episode: Episode, values: dict[str, float | None]) -> Episode:
         values = episode.rewards | values

@@ -2,11 +2,16 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from finetune_worker.common import seeds
 from finetune_worker.data.dataset import Dataset
+from finetune_worker.data.formats.conversation import read_messages
+from finetune_worker.data.rows import BadRow
+from finetune_worker.data.warnings import DataWarnings
+from finetune_worker.rollout.generation import GenerationSetup
 from finetune_worker.run.episodes import Episode, Occasion
 
 
@@ -26,12 +31,22 @@ class TaskRow:
     def of(cls, dataset: Dataset, index: int) -> "TaskRow":
         (prompt,) = dataset[index]
         source = json.loads(prompt.source)
-        # The first release stored neither a row's number nor its messages.
-        given = source["cells"].get("prompt")
-        is_chat = isinstance(given, list) and all(isinstance(message, dict) for message in given)
-        messages = source.get("messages", given if is_chat else [{"role": "user", "content": given}])
-        number, ids = source.get("row", index), prompt.ids.tolist()
-        return cls(index, number, source["where"], source["cells"], ids, messages, source.get("tools"))
+        if "row" not in source:
+            source = _from_first_release(source, index)
+        messages, tools = source.get("messages", []), source.get("tools")
+        return cls(index, source["row"], source["where"], source["cells"], prompt.ids.tolist(), messages, tools)
+
+
+def _from_first_release(source: dict[str, Any], index: int) -> dict[str, Any]:
+    """That release stored neither a row's number nor its messages, and left a conversation's answer in its prompt."""
+    prompt = source["cells"]["prompt"]
+    messages = [{"role": "user", "content": prompt}]
+    if isinstance(prompt, list):
+        with suppress(BadRow):
+            whole = read_messages(prompt, DataWarnings())
+            asked = max((place for place, turn in enumerate(whole) if turn["role"] != "assistant"), default=-1) + 1
+            messages, prompt = whole[:asked], prompt[: len(prompt) - len(whole) + asked]
+    return source | {"row": index, "messages": messages, "cells": source["cells"] | {"prompt": prompt}}
 
 
 @dataclass(frozen=True)
@@ -47,9 +62,14 @@ class Task:
     def key(self) -> tuple[int, int]:
         return self.row.group, self.generation
 
-    def episode(self, policy_step: int, writer: int, **outcome: Any) -> Episode:
+    def episode(self, policy_step: int, setup: GenerationSetup, **outcome: Any) -> Episode:
         place = {"group": self.row.group, "row": self.row.number, "where": self.row.where}
-        return Episode(**place, generation=self.generation, policy_step=policy_step, writer=writer, **outcome)
+        origin = {
+            "policy_step": policy_step,
+            "writer": setup.fence.writer,
+            "sampler": setup.launch.spec.rollouts.engine,
+        }
+        return Episode.model_validate({**place, "generation": self.generation, **origin, **outcome})
 
 
 def groups_of(occasion: Occasion, dataset: Dataset, indices: Sequence[int], size: int, seed: int) -> list[list[Task]]:

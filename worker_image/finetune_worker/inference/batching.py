@@ -41,7 +41,7 @@ class BatchingSampler:
         # This guards all that follows. The decoder belongs to the thread while it steps, and otherwise to the holder.
         self._changed = threading.Condition()
         self._completions: list[Completion] = []
-        self._pauses = 0
+        self._pauses = self._passes = 0
         self._is_stepping = self._is_asleep = self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="sampler", daemon=True)
         self._thread.start()
@@ -99,6 +99,10 @@ class BatchingSampler:
             self._is_asleep = False
             self._changed.notify_all()
 
+    def fail_when_stuck(self, seconds: int) -> None:
+        """From now on, requests raise TimeoutError while one forward pass has taken longer than this."""
+        threading.Thread(target=self._watch, args=(seconds,), name="sampler-watch", daemon=True).start()
+
     def close(self) -> None:
         """Fails the requests that are under way, and ends the thread."""
         with self._changed:
@@ -117,6 +121,17 @@ class BatchingSampler:
             with self._changed:
                 self._pauses -= 1
                 self._changed.notify_all()
+
+    def _watch(self, seconds: int) -> None:
+        # Counting ticks leaves out any time for which the whole machine stood still.
+        passes = ticks = 0
+        while self._thread.is_alive():
+            self._thread.join(1)
+            with self._changed:
+                ticks, passes = ticks + 1 if self._is_stepping and passes == self._passes else 0, self._passes
+                if ticks >= seconds:
+                    error = TimeoutError(f"a forward pass of the sampler has not ended within {seconds} s")
+                    deliver((each, error) for each in self._completions if not each.is_over)
 
     @torch.inference_mode()
     def _run(self) -> None:
@@ -141,7 +156,7 @@ class BatchingSampler:
             while not self._is_closed:
                 self._let_go()
                 if self._completions and not (self._pauses or self._is_asleep):
-                    self._is_stepping = True
+                    self._is_stepping, self._passes = True, self._passes + 1
                     return True
                 self._changed.wait()
             return False

@@ -1,5 +1,6 @@
 """The interface of a training method, which turns per-token log-probabilities into a loss."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -78,6 +79,8 @@ class Run:
     announce: Callable[..., None]
     # Takes a reason and a message, which go to the log and the job's events. It is for rank 0.
     warn: Callable[[str, str], None]
+    # This is set once the rank has been asked to save and stop.
+    stop_requested: threading.Event = field(default_factory=threading.Event)
 
 
 @dataclass(frozen=True)

@@ -62,8 +62,6 @@ class GrpoMethod(Method):
         self._settings, beta, has_copy = self.spec.grpo, self.spec.grpo.beta, not self.spec.rollout_replicas
         self._reference_model = self.policy_copy.initial_log_prob_model() if beta and has_copy else None
         self._engine_reference = EngineReference(self.strategy) if beta and not has_copy else None
-        # Otherwise the sampler has the trainer's own weights and layers, and any ratio would be only rounding.
-        self._is_off_policy = bool(self._settings.max_staleness) or self.spec.rollouts.engine != "builtin"
         context = EpisodeContext(
             spec=self.spec,
             identity=run.identity,
@@ -75,6 +73,7 @@ class GrpoMethod(Method):
             user_code=run.user_code,
             announce=run.announce,
             warn=run.warn,
+            stop_requested=run.stop_requested,
         )
         self._rollouts = Rollouts(context)
 
@@ -102,7 +101,10 @@ class GrpoMethod(Method):
             kl = {"kl": penalties / count} if reference else {}
             return experience.figures | {"log_prob_gap": gaps / count, **kl}
 
-        return Objective(rows, batches, self._loss_function(targets, reference, tokens, tallies), tallies, figures)
+        # The built-in sampler has the trainer's own layers, so with the same weights any ratio would be only rounding.
+        is_off_policy = bool(self._settings.max_staleness) or experience.samplers != {"builtin"}
+        loss_of = self._loss_function(targets, reference, is_off_policy, tokens, tallies)
+        return Objective(rows, batches, loss_of, tallies, figures)
 
     def evaluate(self, parts: Iterable[Step], pause: Pause) -> Figures:
         reward = self._rollouts.held_out_reward(next(iter(parts)).number, pause)
@@ -122,14 +124,14 @@ class GrpoMethod(Method):
         return lambda batch: known[targets.places(batch)]
 
     def _loss_function(
-        self, targets: _Targets, reference: Reference | None, tokens: int, tallies: Tensor
+        self, targets: _Targets, reference: Reference | None, is_off_policy: bool, tokens: int, tallies: Tensor
     ) -> LossFunction:
         settings = self._settings
 
         def loss_of(log_probs: Tensor, batch: MicroBatch) -> Tensor:
             log_ratios = log_probs.detach() - targets.sampler_log_probs[targets.places(batch)]
             weights = -targets.advantages[batch.numbers][batch.owners]
-            if self._is_off_policy:
+            if is_off_policy:
                 weights = weights * log_ratios.exp().clamp(max=settings.max_importance_ratio)
             # This has the value of the weights, and the gradient of the weights times the log-probabilities.
             losses = (log_probs - log_probs.detach()).exp() * weights

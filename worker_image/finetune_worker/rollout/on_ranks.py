@@ -25,6 +25,7 @@ from finetune_worker.serving.chat_format import ChatFormat
 _CURRENT = "policy"
 # The cache takes up to these shares of the memory that is free when the first request comes.
 _CACHE_SHARE_IN_TURNS, _CACHE_SHARE_BESIDE_TRAINING = 0.7, 0.2
+_LONGEST_PASS_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class RankGeneration(ConcurrentGeneration):
         self._chat = ChatFormat(chat.tokenizer, stop_ids=(), context_length=context)
         share = _CACHE_SHARE_IN_TURNS if self._takes_turns else _CACHE_SHARE_BESIDE_TRAINING
         self._own = BatchingSampler(policy.model, context_length=context, memory_share=share)
+        # Episodes must not time out first, and be stored as the agent's failures.
+        self._own.fail_when_stuck(min(setup.launch.spec.failure_policy.hang_timeout_seconds, _LONGEST_PASS_SECONDS))
         self._served = {_CURRENT: ServedModel(_CURRENT, self._chat, self._own)}
         self._versions: list[int] = []
         self._offload = Offload(setup.strategy) if self._takes_turns else None

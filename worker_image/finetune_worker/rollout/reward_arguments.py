@@ -30,15 +30,17 @@ class Signature:
         return arguments if self.takes_all else {name: arguments[name] for name in self.names & arguments.keys()}
 
 
-def episode_arguments(exchange: Exchange) -> dict[str, Any]:
-    ours = {"prompt": exchange.prompt, "completion": exchange.completion}
-    return {"raw_completion": exchange.raw_completion, "messages": exchange.messages, **exchange.columns, **ours}
+def episode_arguments(exchange: Exchange, signature: Signature) -> dict[str, Any]:
+    # A reward may pass its `**row` on, so that gets nothing but the row's columns, `prompt` and `completion`.
+    offered = {"raw_completion": exchange.raw_completion, "messages": exchange.messages}
+    named = {name: value for name, value in offered.items() if name in signature.names}
+    return {**named, **exchange.columns, "prompt": exchange.prompt, "completion": exchange.completion}
 
 
 def group_arguments(exchanges: Sequence[Exchange], signature: Signature) -> dict[str, list[Any]]:
     """Returns lists over the group, as TRL's GRPOTrainer passes them."""
     # Rows of conversations have a column `messages`, which hides the argument of that name.
-    each = [{"episode_messages": exchange.messages} | episode_arguments(exchange) for exchange in exchanges]
+    each = [{"episode_messages": exchange.messages} | episode_arguments(exchange, signature) for exchange in exchanges]
     # What TRL does not pass goes only to a function that names it.
     passed = (exchanges[0].columns.keys() - {"prompt", "completion"}) | signature.names
     return {name: [one.get(name) for one in each] for name in each[0] if name in passed} | {

@@ -85,10 +85,17 @@ class Rewards:
         await self._launcher.close()
 
     async def _score_with(self, names: list[str], exchange: Exchange) -> dict[str, float | None]:
-        arguments, functions = episode_arguments(exchange), (self._functions[name] for name in names)
+        functions = (self._functions[name] for name in names)
         return await self._run(
             [
-                _Call(one, {"arguments": one.signature.select(arguments), "seed": exchange.seed}, exchange.where)
+                _Call(
+                    one,
+                    {
+                        "arguments": one.signature.select(episode_arguments(exchange, one.signature)),
+                        "seed": exchange.seed,
+                    },
+                    exchange.where,
+                )
                 for one in functions
             ]
         )

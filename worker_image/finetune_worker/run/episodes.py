@@ -63,6 +63,8 @@ class Episode(Document):
     traceback: str | None = None
     # The fence's number of the attempt that ran it.
     writer: int = 0
+    # The job's rollouts.engine at the time.
+    sampler: str = "builtin"
 
     @property
     def key(self) -> tuple[int, int]:

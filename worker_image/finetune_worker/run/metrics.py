@@ -77,7 +77,7 @@ class MetricsFile:
         # The file has this many bytes of the history.
         self.held = 0
         self._written_at = -math.inf
-        self.reached_step = _last_step(store)
+        self.reached_step = last_step(store)
         if committed or store.exists(FILE):
             self.rewrite(committed)
 
@@ -94,7 +94,8 @@ class MetricsFile:
         self.held = len(lines)
 
 
-def _last_step(store: Store) -> int:
+def last_step(store: Store) -> int:
+    """Returns the last step that the file records, which may be later than any checkpoint."""
     for line in reversed(read_lines(store)):
         with suppress(ValueError, KeyError, TypeError):
             return json.loads(line)["step"]

@@ -55,7 +55,7 @@ class Choice:
         # The text with its special tokens, up to the stop token or the stop string.
         self.raw_text = ""
         self._stops = StopStrings(stops) if (stops := list(filter(None, parameters.stop))) else None
-        self._skips_special, self._streams = parameters.skip_special_tokens, parameters.stream
+        self._skips_special, self.streams = parameters.skip_special_tokens, parameters.stream
         # A parser has to see the special tokens, and leaves them out itself.
         self._skipped = self.vocabulary.special if self._skips_special and not prompt.chat else {}
         self._after = self.vocabulary.any_text if prompt.forced or not prompt.chat else []
@@ -81,14 +81,14 @@ class Choice:
     async def sample(self, sampler: TokenSampler) -> AsyncGenerator[Piece, None]:
         """The last piece comes once the sampler has been let go. Without streaming, it is the only one."""
         pieces: list[Tokens] = []
-        texts, is_whole = [self.vocabulary.text(self.prompt.forced)], not (self._streams or self._stops)
+        texts, is_whole = [self.vocabulary.text(self.prompt.forced)], not (self.streams or self._stops)
         try:
             async with aclosing(sampler.generate(replace(self.request, streams=not is_whole))) as stream:
                 async for tokens in stream:
                     pieces.append(tokens if is_whole else self._read(tokens, texts))
                     if pieces[-1].finish_reason:
                         break
-                    if self._streams and tokens.ids:
+                    if self.streams and tokens.ids:
                         yield self._piece(pieces.pop(), texts)
             if not (pieces and pieces[-1].finish_reason):
                 raise RuntimeError("its answer ended without a reason")

@@ -54,9 +54,13 @@ class EpisodeEndpoint(Endpoint):
         # A call that comes to nothing is not held against the limit, but keeps its number.
         self._numbered = self._counted = 0
         self._under_way: set[asyncio.Timeout] = set()
+        self._unrecorded: dict[int, list[Choice]] = {}
         self._is_closed = False
 
     def recording(self) -> dict[str, Any]:
+        # An agent may return before the server has seen it hang up.
+        for number in list(self._unrecorded):
+            self._record(number)
         return self._recording.fields()
 
     def close(self) -> None:
@@ -82,21 +86,27 @@ class EpisodeEndpoint(Endpoint):
     async def generate(self, call: Call, receive: Receiver | None = None) -> list[Choice]:
         number, choices = self._numbered, self._admitted(call)
         self._numbered, self._counted = number + 1, self._counted + 1
-        is_recorded = False
-
-        def record() -> None:
-            nonlocal is_recorded
-            if is_recorded := not self._is_closed:
-                self._recording.add(number, choices)
-
+        self._unrecorded[number], record = choices, partial(self._record, number)
         try:
             await self._until_closed(partial(sample_all, choices, self._model.sampler, receive, record))
-        except SamplerFault as fault:
-            self.sampler_error = self.sampler_error or fault.error
+        except ApiError as error:
+            if isinstance(error, SamplerFault):
+                self.sampler_error = self.sampler_error or error.error
+            self._counted -= self._unrecorded.pop(number, None) is not None
             raise
         finally:
-            self._counted -= not is_recorded
+            record()
         return choices
+
+    def _record(self, number: int) -> None:
+        """Records a call once. Of a stream that the agent has left, that is what it has been sent."""
+        if (choices := self._unrecorded.pop(number, None)) is None:
+            return
+        is_seen = choices[0].streams or all(choice.tokens.finish_reason for choice in choices)
+        if is_seen and not self._is_closed and (begun := [choice for choice in choices if choice.tokens.ids]):
+            self._recording.add(number, begun)
+        else:
+            self._counted -= 1
 
     def _admitted(self, call: Call) -> list[Choice]:
         settings, parameters = self._settings, call.parameters
