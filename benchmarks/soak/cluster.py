@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from benchmarks.soak import agents
 from benchmarks.soak.cluster_faults import FAULTS, SAVE_STEPS, StruckJob
 from finetune_worker.agent.fork_server import warm_up
 from tests.support.cluster.fixtures import jailed_cluster
@@ -114,3 +115,11 @@ def soak(engines: list[str], methods: list[str], count: int, seed: int) -> None:
                 cluster.delete_namespace(struck.job.namespace)
     print(*(f"{count} x {fault}" for fault, count in faults.most_common()), sep="\n")
     print(f"{faults.total()} faults in {time.monotonic() - began:.0f} s: losses, weights and moments are the same.")
+
+
+def soak_agent(count: int, seed: int) -> None:
+    with TemporaryDirectory() as name, jailed_cluster(scratch := Path(name)) as cluster:
+        cluster.install_operator()
+        save_tiny_model(scratch / "model")
+        faults = Counter(agents.soak(cluster, scratch, count, seed))
+    print(*(f"{count} x {fault}" for fault, count in faults.most_common()), sep="\n")

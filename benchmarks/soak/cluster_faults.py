@@ -5,7 +5,6 @@ import signal
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
@@ -45,8 +44,7 @@ class StruckJob:
     def __init__(self, job: ClusterJob, draw: random.Random) -> None:
         self.job, self._draw, self._jail = job, draw, job.cluster.jail
         self.faults: list[str] = []
-        # Polling through kubectl would take more CPU than the training does.
-        self.run_folder = Path(f"/proc/{self._jail.processes_of(f'{job.claim.name}-files')[0].pid}/root/storage/job")
+        self.run_folder = job.storage / job.name
         self._struck_writer, self._struck_at = 0, 0.0
 
     def strike(self, fault: str) -> None:
@@ -63,13 +61,16 @@ class StruckJob:
             with suppress(psutil.NoSuchProcess, CommandError, LookupError, FileNotFoundError):
                 writer = self._tail(1)[0]["writer"]
                 self._strike(fault, self.job.members, rank, shortest + length * (longest - shortest))
-                may_go_on = fault.endswith("briefly") or fault.startswith("node")
-                self._struck_writer, self._struck_at = 0 if may_go_on else writer, time.time()
+                self._struck_writer, self._struck_at = 0 if self.may_go_on_after(fault) else writer, time.time()
                 return True
             return False
 
         wait_for(has_struck, f"a chance for the fault: {fault}", 600, 1)
         self.faults.append(fault)
+
+    def may_go_on_after(self, fault: str) -> bool:
+        """Whether the attempt may survive the fault."""
+        return fault.endswith("briefly") or fault.startswith("node")
 
     def wait_for_recovery(self) -> None:
         def has_recovered() -> bool:
