@@ -21,7 +21,6 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(3600), pytest.mark.preload(R
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
 SIZES |= {"head_dim": 64, "initializer_range": 0.05}
 LETTERS = {"name": "letters", "source": "def reward(completion): return sum(map(str.isalpha, completion))"}
-PASSED_ON = ("FINETUNE_VLLM_", "VLLM_")
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +45,7 @@ def trial_of(make_trial, tmp_path_factory, precision):
             folder,
             rows,
             method="grpo",
-            grpo={"generations": 3, "maxNewTokens": 8, "temperature": 0.7, "rewards": [LETTERS], "maxStaleness": 1},
+            grpo={"generations": 3, "maxNewTokens": 8, "temperature": 0.7, "rewards": [LETTERS]},
             training={"batchSize": 3, "maxSteps": 4, "learningRate": 0.01},
             strategy={"precision": precision[0]},
             rollouts={"engine": "vllm", "replicas": 1},
@@ -93,15 +92,15 @@ def test_vllm_samples_from_each_version_and_a_job_trains_on_that(trial_of, preci
 
             long = [TokenRequest(PROMPT, 100, seed) for seed in range(8)]
             under_way = trainer.submit(4, long)
-            trainer.publish(5)
+            trainer.write(5)
+            trainer.fleet.offer(5, oldest_in_use=4)
             assert trainer.gap(5, trainer.sample(5)) < tolerance
             assert [len(each.ids) for each in under_way.result(500)] == [100] * len(long)
 
         trial.finish()
         assert replicas.log.count("Starting vLLM server on") == 1
-    fresh = [line["logProbGap"] for line in trial.metrics if not line["staleness"]]
-    assert fresh
-    assert max(fresh) < tolerance
+    assert [line["gradNorm"] > 0 for line in trial.metrics] == [True] * 4
+    assert max(line["logProbGap"] for line in trial.metrics) < tolerance
 
 
 def test_an_architecture_that_vllm_lacks_is_named(trial_of, precision):

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from finetune_worker.checkpoint.policy_versions import FOLDER
+from tests.support.agents import agent_trial, episodes_begun
 from tests.support.cases import ENGINE_MODULES, first_of_kind, in_matrix
 from tests.support.models import EXPERTS, chats, prompts, write_rows
 from tests.support.replicas import REPLICA_MODULE
@@ -89,6 +90,38 @@ def test_a_run_that_loses_all_its_replicas_waits_and_ends_as_one_without_any(tri
 
 
 @pytest.mark.matrix
+@pytest.mark.parametrize("lora", [LORA, None], ids=["lora", "full"])
+def test_no_episode_notices_that_its_replicas_are_killed_in_mid_step(make_trial, tmp_path, lora):
+    # One episode kills both replicas, which stay on the list. Others are in mid-call or between calls then.
+    fault = """if word == "w2" and generation == 0:
+        for pid in Path(folder, "victims").read_text().split(): os.kill(int(pid), 9)"""
+    trial = agent_trial(
+        make_trial, tmp_path, fault=fault, lora=lora, rollouts={"replicas": 2}, grpo={"maxStaleness": 1}
+    )
+    victims = []
+
+    def choose_and_replace(report):
+        if not victims:
+            victims.extend(trial.replicas.running)
+            for replica in victims:
+                replica.is_disturbed = True
+                replica.wait_until_ready()
+            (tmp_path / "victims").write_text(" ".join(str(replica.pid) for replica in victims))
+        if (
+            report.waiting
+            and trial.replicas.running == victims
+            and not any(each.process.is_alive() for each in victims)
+        ):
+            trial.replicas.add()
+
+    trial.finish(on_report=choose_and_replace)
+    assert [replica.process.exitcode for replica in victims] == [-signal.SIGKILL] * 2
+    assert episodes_begun(tmp_path) == [(row, generation) for row in range(6) for generation in range(3)]
+    assert [line["failedEpisodes"] for line in trial.metrics] == [0, 0, 0]
+    assert trial.metrics[0]["logProbGap"] < EXACT
+
+
+@pytest.mark.matrix
 def test_the_ranks_do_not_count_as_hung_while_they_wait_for_a_replica(trial_of):
     trial = trial_of(failurePolicy={"hangTimeoutSeconds": 20})
 
@@ -135,14 +168,15 @@ def test_versions_and_the_model_reach_replicas_through_a_bucket(trial_of, tiny_m
 
 
 @pytest.mark.matrix
-def test_an_evaluation_on_replicas_gives_the_answers_of_one_on_the_ranks(trial_of, tmp_path):
+def test_an_evaluation_on_replicas_gives_the_answers_of_one_on_the_ranks(trial_of, tiny_model, tmp_path):
     held_out = write_rows(tmp_path / "held-out.jsonl", chats(3))
     evaluation = {"metrics": [{"name": "exactMatch"}], "maxNewTokens": 6, "everySteps": 2}
-    answers = []
+    # With tied embeddings, a random model only repeats its last token.
+    model, answers = tiny_model(tie_word_embeddings=False), []
     for replicas in (0, 1):
-        trial = trial_of(replicas=replicas, data={"eval": [{"path": str(held_out)}]}, evaluation=evaluation)
+        trial = trial_of(model, replicas=replicas, data={"eval": [{"path": str(held_out)}]}, evaluation=evaluation)
         trial.finish(2)
-        answers.append({path.name: path.read_text() for path in (trial.folder / "evaluations").iterdir()})
+        answers.append({path.name: path.read_text() for path in trial.folder.glob("evaluations/*.jsonl")})
     assert answers[0] == answers[1]
     assert len(set(answers[0].values())) == 3
 

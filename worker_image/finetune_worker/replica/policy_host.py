@@ -15,6 +15,7 @@ from finetune_worker.models.model_spec import ModelSpec
 from finetune_worker.replica.base_model import BaseModel, likely_model, trainers_model
 from finetune_worker.replica.engine import Engine
 from finetune_worker.replica.watchdog import WatchedSampler
+from finetune_worker.rollout.vllm_limits import InvalidRollouts
 from finetune_worker.run.manifest import CorruptCheckpoint
 from finetune_worker.serving.api import ServedModel
 from finetune_worker.serving.chat_format import ChatFormat
@@ -56,6 +57,8 @@ class PolicyHost:
         self.trainer: TrainerNote | None = None
         self._running: _Running | None = None
         self._changing = asyncio.Lock()
+        # A start of vLLM takes minutes, so a model that it has refused is not tried again.
+        self._refusal: tuple[BaseModel, InvalidRollouts] | None = None
 
     def models(self) -> dict[str, ServedModel]:
         """An earlier attempt's versions are not among these, since their steps may have been rolled back."""
@@ -116,12 +119,18 @@ class PolicyHost:
     async def _run_on(self, base: BaseModel) -> _Running:
         if self._running and self._running.base.essentials == base.essentials:
             return self._running
+        if self._refusal and self._refusal[0].essentials == base.essentials:
+            raise self._refusal[1]
         await self._close()
         log.info("Loading %s in %s.", base.files.source, base.precision)
         model_spec = await asyncio.to_thread(base.model_spec)
         tokenizer = await asyncio.to_thread(loaders.load_tokenizer, base.files)
         chat = ChatFormat(tokenizer, stop_ids=(), context_length=base.context_length or _UNLIMITED)
-        engine = await self._start_engine(base, model_spec)
+        try:
+            engine = await self._start_engine(base, model_spec)
+        except InvalidRollouts as refusal:
+            self._refusal = base, refusal
+            raise
         sampler = WatchedSampler(engine, base.spec.failure_policy.hang_timeout_seconds)
         self._running = _Running(base, model_spec, engine, sampler, chat)
         return self._running

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import socket
-from functools import cached_property
 from pathlib import Path
 
 from aiohttp import web
@@ -35,10 +34,14 @@ class Replica:
     def __init__(self, launch: Launch, status_server: StatusServer, address: str, vllm_folder: Path | None) -> None:
         self._launch, self._status_server = launch, status_server
         self._address, self._vllm_folder = address, vllm_folder
+        self._launcher: Launcher | None = None
 
     async def run(self) -> None:
         """Runs until it is cancelled, or until it has reported that it cannot go on."""
         try:
+            if self._launch.spec.rollouts.engine == "vllm":
+                # This comes first, since vLLM's container ends with this one only once it runs the launcher.
+                self._launcher = Launcher(self._vllm_folder, self._launch.node_config.cache)
             host = await self._prepare()
             routes = ReplicaRoutes(host, self._report)
             # A request whose caller has gone is cancelled, so that it frees its place in the batch.
@@ -55,8 +58,9 @@ class Replica:
             self._report(outcome_of(error))
 
     def _report(self, outcome: Outcome | None) -> None:
-        before = self._status_server.report.outcome
-        if outcome != before and (not before or before.kind == "Waiting"):
+        """The first failure stands. A pod that is being evicted loses vLLM first, which is none."""
+        before, is_terminating = self._status_server.report.outcome, self._status_server.report.terminating
+        if outcome != before and (not before or before.kind == "Waiting") and not is_terminating:
             if outcome:
                 log.warning("%s", outcome.message)
             self._status_server.post(outcome=outcome)
@@ -87,14 +91,10 @@ class Replica:
             log.info("The model will be loaded once the trainer has named it. %s", error)
 
     async def _start_engine(self, base: BaseModel, model_spec: ModelSpec) -> Engine:
-        if self._launch.spec.rollouts.engine == "builtin":
+        if not self._launcher:
             device = await asyncio.to_thread(devices.select_device, self._launch)
             return await BuiltInEngine.start(base, model_spec, device)
         visible = devices.visible_to_vllm(self._launch)
         is_fp32_on_gpu = base.precision == "fp32" and bool(visible or devices.asks_for_gpus(self._launch))
         require_vllm_loads(base.spec, model_spec.outline, model_spec.lora, is_fp32_on_gpu)
         return await VllmEngine.start(base, model_spec, self._launcher, visible)
-
-    @cached_property
-    def _launcher(self) -> Launcher:
-        return Launcher(self._vllm_folder, self._launch.node_config.cache)

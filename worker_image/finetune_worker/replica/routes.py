@@ -54,7 +54,7 @@ class ReplicaRoutes:
                 log.warning("%s", error)
                 return _error(HTTPStatus.SERVICE_UNAVAILABLE, "The pod cannot read the run folder. Its log says why.")
             if not self._has_key(request):
-                return _error(HTTPStatus.UNAUTHORIZED, "The key is not that of the job's latest attempt.")
+                return _error(HTTPStatus.UNAUTHORIZED, "The key is not the latest one in this pod's run folder.")
         return await handler(request)
 
     def _has_key(self, request: web.Request) -> bool:

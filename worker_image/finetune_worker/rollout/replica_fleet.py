@@ -28,8 +28,8 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.1
 # A wait is reported after the first of these, or after the second if a pod is at work on the version.
 _QUIET_SECONDS, _LOADING_SECONDS = 1.0, 60.0
-# A version that no pod has loaded after this many failures is taken for damaged.
-_MAX_FAILED_LOADS = 8
+# A version that no pod has loaded after this many failures for each pod is taken for damaged.
+_FAILED_LOADS_PER_POD = 8
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,8 @@ class ReplicaFleet:
         log.warning("The policy of step %d has not been loaded. %s", version.step, problem)
         self._failed_loads[version] += 1
         is_served = any(link.serves(version.step) for link in self._links.values())
-        if self._failed_loads[version] >= _MAX_FAILED_LOADS and version in self._wanted and not is_served:
+        is_hopeless = self._failed_loads[version] >= _FAILED_LOADS_PER_POD * len(self._links)
+        if is_hopeless and version in self._wanted and not is_served:
             self.fail(SamplerFailed(f"No rollout pod can load the policy of step {version.step}. {problem}"))
 
     def _unserved_step(self) -> int | None:
