@@ -17,7 +17,7 @@ from tests.support.waiting import wait_for
 
 LOOPBACK = "127.0.0.1"
 # For the mark `preload`.
-REPLICA_MODULE = "finetune_worker.replica.service"
+REPLICA_MODULE = "finetune_worker.replica.replica"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 

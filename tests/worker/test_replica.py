@@ -5,6 +5,8 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -99,6 +101,12 @@ def test_a_replica_needs_the_key_and_takes_only_versions_of_its_run(trial_of):
         assert wait_for(lambda: replica.report().terminating, "the last report")
         replica.process.join()
         assert replica.process.exitcode == 143
+
+
+@pytest.mark.slow
+def test_a_replica_can_answer_the_operator_before_it_has_imported_torch():
+    script = "import sys, finetune_worker.replica.service; print('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"
 
 
 @pytest.mark.matrix

@@ -82,6 +82,7 @@ def test_a_continued_adapter_is_named_and_its_highest_rank_counts(tiny_model, tm
         (2, ["vllm: error: unrecognized arguments: --x"], True, "Invalid", "unrecognized arguments"),
         (1, ["ValueError: Free memory on device cuda:0 is less than desired"], True, "Failed", "Free memory"),
         (1, ["RuntimeError: No CUDA GPUs are available"], True, "Failed", "code 1. RuntimeError: No CUDA"),
+        (1, ["python: No module named vllm", ""], True, "Failed", "code 1. python: No module named vllm"),
         (1, ["ValueError: late"], False, "Failed", "code 1"),
         (-9, ["ValueError: early"], True, "Failed", "signal 9"),
         (None, [], True, "Failed", "container has ended"),

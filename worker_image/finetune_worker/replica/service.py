@@ -1,6 +1,10 @@
-"""Runs a rollout pod's process: its assignment, its signals, its status server and its termination message."""
+"""Runs a rollout pod's process: its assignment, its signals, its status server and its termination message.
+
+This module does not import torch.
+"""
 
 import asyncio
+import importlib
 import logging
 import os
 import resource
@@ -23,7 +27,6 @@ from finetune_worker.agent.status_server import StatusServer
 from finetune_worker.common.launch import Launch, NodeConfig, configure_logging
 from finetune_worker.common.processes import die_with_parent, name_process
 from finetune_worker.common.redaction import Redactor
-from finetune_worker.replica.replica import Replica
 
 _POLL_SECONDS = 0.1
 # An evicted pod's status is gone within a second, so the operator gets a moment to read the last report.
@@ -46,13 +49,19 @@ def _start(assignment: Assignment, settings: ReplicaSettings, status_server: Sta
         status_server.post(outcome=Outcome(kind="Invalid", reason="WorkerTooOld", message=message[:MAX_MESSAGE_LENGTH]))
         return None
     node_config = NodeConfig(settings.storage, settings.inputs, settings.cache, settings.single_host)
-    replica = Replica(Launch(assignment, spec, node_config, 0), status_server, settings.address, settings.vllm_folder)
-    return asyncio.create_task(replica.run())
+    return asyncio.create_task(_run(Launch(assignment, spec, node_config, 0), settings, status_server))
+
+
+async def _run(launch: Launch, settings: ReplicaSettings, status_server: StatusServer) -> None:
+    # torch may take a minute to import on a cold node, and the operator has to get answers meanwhile.
+    module = await asyncio.to_thread(importlib.import_module, "finetune_worker.replica.replica")
+    await module.Replica(launch, status_server, settings.address, settings.vllm_folder).run()
 
 
 async def _follow_orders(settings: ReplicaSettings, status_server: StatusServer) -> int:
     """Returns the process's exit code. A pod whose job is invalid stays, so that no other is made in its place."""
-    work, last_read = None, b""
+    work: asyncio.Task[None] | None = None
+    last_read = b""
     while not status_server.report.terminating:
         if (outcome := status_server.report.outcome) and outcome.kind == "Failed":
             return 1
@@ -63,6 +72,8 @@ async def _follow_orders(settings: ReplicaSettings, status_server: StatusServer)
                     return 0
                 work = work or _start(assignment, settings, status_server)
         await asyncio.sleep(_POLL_SECONDS)
+        if work and work.done():
+            work.result()
     return 128 + signal.SIGTERM
 
 

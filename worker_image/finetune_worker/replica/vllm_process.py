@@ -94,4 +94,5 @@ def explain_exit(code: int | None, output: list[str], is_starting: bool) -> JobE
         )
     how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
     # The first error is the engine's own, and the later ones say that it has died.
-    return SamplerBroken(f"vLLM {how}. {next(iter(errors), '')}".strip())
+    last_lines = [line for line in reversed(output) if line and code > 0]
+    return SamplerBroken(f"vLLM {how}. {next(iter(errors or last_lines), '')}".strip())
