@@ -141,6 +141,8 @@ class RunReport(Document):
     notices: list[Notice] = Field([], max_length=MAX_NOTICES)
     # This says what a rank is waiting for, such as storage, while it keeps its training state in memory.
     waiting: Outcome | None = None
+    # This is true once the attempt has begun to run episodes, which may take long before its first step ends.
+    runs_episodes: bool | None = None
     # With grpo.agent.external, the leader offers episodes on this port of its loopback interface.
     episode_port: int | None = Field(None, le=65535)
 

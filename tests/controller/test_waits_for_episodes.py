@@ -29,6 +29,12 @@ def test_a_job_that_waits_for_its_agent_is_ready():
     assert (true_conditions(world), world.is_undisturbed) == (["Ready"], True)
 
 
+def test_a_job_whose_first_episodes_run_does_not_claim_to_be_loading_the_model():
+    world = RolloutWorld.training(nodes=1, replicas=1)
+    announce(world, stage="Loading", runs_episodes=True)
+    assert world.status.message == "The model is loaded, and the first episodes are running."
+
+
 def test_a_job_that_waits_for_rollout_pods_says_what_holds_them_up():
     world = waiting_for(WAITING_FOR_ROLLOUTS)
     world.lose_pod(0)

@@ -161,6 +161,8 @@ def _phase_of_healthy_attempt(
         return "Running", "Exporting", "Training is done. Writing the model."
     if setback:
         return not_training, setback.reason, setback.message
+    if report and report.run.runs_episodes:
+        return "Starting", "Loading", "The model is loaded, and the first episodes are running."
     return "Starting", "Loading", "Loading the data and the model."
 
 

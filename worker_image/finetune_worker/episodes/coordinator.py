@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 
 from finetune_worker.common.errors import StepRefused
@@ -39,6 +39,7 @@ class Coordinator:
         self._scorer = Scorer(context.spec.grpo, self._rewards, total_steps)
         self._batches: dict[Occasion, Batch] = {}
         self._running: dict[Occasion, asyncio.Task[list[list[Episode]]]] = {}
+        self._announce_start = cache(partial(context.announce, runs_episodes=True))
         self._player = self._loop.run(self._start(completions))
         self.watch = health.LearningWatch(context.spec, total_steps - context.identity.start_step, context.warn)
 
@@ -95,6 +96,7 @@ class Coordinator:
         return AgentPlayer(spec, generation, agents, server, f"http://{_LOOPBACK}:{port}", self._context.stop_requested)
 
     async def _collect(self, occasions: Sequence[Occasion], play: Play) -> list[list[Episode]]:
+        self._announce_start()
         play, has_agent = self._player.play if self._player else play, bool(self._context.spec.agent)
         for occasion in occasions:
             if occasion not in self._running:
