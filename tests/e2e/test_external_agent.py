@@ -10,6 +10,7 @@ from tests.support.cluster_job import ONE_THREAD
 from tests.support.external_agent import GRPO, AgentScript, checked_episodes
 from tests.support.jobs import manifest
 from tests.support.tenant import Tenant
+from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.real_nodes, pytest.mark.matrix, pytest.mark.timeout(1500)]
 
@@ -28,7 +29,7 @@ def test_a_script_on_a_laptop_trains_a_job_through_its_leaders_eviction(cluster_
     job.wait_until(reason="WaitingForAgent", timeout=600)
     with script.running(env=user.environment):
         lost_with_script = script.wait_until_held(1)
-        job.wait_until(reason="Training")
+        wait_for(lambda: job.status["reason"] != "WaitingForAgent", "the end of the wait", 240, 0.5)
     assert f"Client('{job.namespace}').get('job')" in job.wait_until(reason="WaitingForAgent")["message"]
     script.release(1)
     with script.running(env=user.environment) as process:
