@@ -49,7 +49,7 @@ class Task:
     def client(self) -> openai.AsyncOpenAI:
         """A client for this episode alone. Its calls have no timeout, since they wait out any interruption."""
         if not self._client:
-            # Loading certificates takes 20 ms for each client, and a proxy has no business with plain HTTP on loopback.
+            # This is plain HTTP on loopback, so it needs no proxy, and no certificates, which are slow to load.
             http = openai.DefaultAsyncHttpxClient(verify=False, trust_env=False)
             client = _EpisodeClient(base_url=self.base_url, api_key=self.api_key, timeout=None, http_client=http)
             client.why_over, self._client = _reason_for_end(self._session), client
