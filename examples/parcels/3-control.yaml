@@ -10,6 +10,7 @@ spec:
   data:
     train: [{path: train.jsonl}]
     eval: [{path: held-out.jsonl}]
+    maxLength: 384 # Memory is planned for the longest episode.
   method: grpo
   grpo:
     agent: {entrypoint: "parcels:episode_without_the_route"}
@@ -17,3 +18,4 @@ spec:
     maxNewTokens: 40
   lora: {}
   training: {maxSteps: 2, batchSize: 8, learningRate: 3.0e-4}
+  strategy: {microBatchTokens: 2400} # A whole group then fits in a micro-batch, which computes its shared tokens once.

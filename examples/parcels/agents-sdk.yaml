@@ -10,10 +10,12 @@ spec:
   data:
     train: [{path: train.jsonl}]
     eval: [{path: held-out.jsonl}] # 72 other parcels
+    maxLength: 384 # Memory is planned for the longest episode.
   method: grpo
   grpo:
     agent: {entrypoint: "with_agents_sdk:episode"}
     generations: 6
     maxNewTokens: 40
   lora: {}
-  training: {maxSteps: 14, batchSize: 8, learningRate: 3.0e-4}
+  training: {maxSteps: 20, batchSize: 8, learningRate: 3.0e-4}
+  strategy: {microBatchTokens: 2400} # A whole group then fits in a micro-batch, which computes its shared tokens once.
