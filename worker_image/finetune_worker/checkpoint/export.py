@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -118,9 +118,19 @@ def export(
     return checksums
 
 
-def export_weights(model_spec: ModelSpec, checkpoint: CheckpointReader, store: Store, folder: str, dtype: str) -> None:
-    """Writes no more than a server that runs the base model needs to load the trained adapter or weights."""
+def export_weights(
+    model_spec: ModelSpec, checkpoint: CheckpointReader, store: Store, folder: str, dtype: str, repeats_tied: bool
+) -> None:
+    """Writes no more than a server that runs the base model needs to load the trained adapter or weights.
+
+    With `repeats_tied`, whole weights have a tied tensor under each of its names.
+    """
     files = (_adapter_files if model_spec.lora else _model_files)(model_spec, DTYPES[dtype])
+    if repeats_tied and not model_spec.lora:
+        by_name = {entry.name: entry for in_file in files.values() for entry in in_file}
+        keys = {entry.key for entry in by_name.values()}
+        tied = ((name, first) for name, first in model_spec.pretrained.canonical_names.items() if name != first)
+        files[max(files)] += [replace(by_name[first], key=name) for name, first in tied if name not in keys]
     weights = _TrainedWeights(model_spec, checkpoint, merge=False)
     for file_name, entries in files.items():
         with store.writing(f"{folder}/{file_name}") as file:

@@ -29,13 +29,15 @@ _TOKEN_COUNTS = re.compile(rb"^vllm:(?:prompt|generation)_tokens_total(?:\{.*\})
 
 
 class VllmEngine:
-    def __init__(self, model_spec: ModelSpec, process: VllmProcess, sampler: RemoteSampler, folder: Path) -> None:
+    def __init__(
+        self, model_spec: ModelSpec, process: VllmProcess, sampler: RemoteSampler, folder: Path, on_gpu: bool
+    ) -> None:
         self.sampler, self._model_spec, self._process, self._store = sampler, model_spec, process, FolderStore(folder)
-        self._has_loaded = False
+        self._on_gpu, self._has_loaded = on_gpu, False
 
     @classmethod
     async def start(
-        cls, base: BaseModel, model_spec: ModelSpec, launcher: Launcher, devices: Mapping[str, str]
+        cls, base: BaseModel, model_spec: ModelSpec, launcher: Launcher, devices: Mapping[str, str], on_gpu: bool
     ) -> "VllmEngine":
         api_key, socket_file = secrets.token_urlsafe(32), launcher.folder / VllmProcess.SOCKET_FILE
         process = await launcher.start(
@@ -44,7 +46,7 @@ class VllmEngine:
             vllm_settings.DEFAULT_VARIABLES,
         )
         sampler = RemoteSampler(f"{UNIX_PREFIX}{socket_file}", api_key, vllm_settings.SERVED_NAME)
-        engine = cls(model_spec, process, sampler, launcher.folder)
+        engine = cls(model_spec, process, sampler, launcher.folder, on_gpu)
         try:
             while not await engine._is_ready():
                 process.require_running(is_starting=True)
@@ -112,7 +114,10 @@ class VllmEngine:
     async def _export(self, name: str, version: VersionReader) -> str:
         folder = f"{_VERSIONS}/{name}"
         await asyncio.to_thread(self._store.remove, folder)
-        await asyncio.to_thread(export_weights, self._model_spec, version, self._store, folder, version.precision)
+        # On a CPU, vLLM keeps a packed copy of a tied output layer, which it renews only if the files name that layer.
+        await asyncio.to_thread(
+            export_weights, self._model_spec, version, self._store, folder, version.precision, not self._on_gpu
+        )
         return self._store.uri(folder)
 
     async def _call(self, path: str, body: dict[str, Any] | None = None) -> bytes:
