@@ -15,7 +15,13 @@ from tests.support.models import prompts, save_tiny_model, write_rows
 from tests.support.policy_trainer import PROMPT, REQUESTS, PolicyTrainer, replicas_of
 from tests.support.replicas import REPLICA_MODULE
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(3600), pytest.mark.preload(REPLICA_MODULE)]
+COMMAND = os.environ.get("FINETUNE_VLLM_COMMAND")
+pytestmark = [
+    pytest.mark.vllm,
+    pytest.mark.skipif(not COMMAND, reason="`make test-vllm` runs these, and always names a vLLM"),
+    pytest.mark.timeout(3600),
+    pytest.mark.preload(REPLICA_MODULE),
+]
 
 # vLLM's kernels take only some sizes.
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
@@ -31,7 +37,7 @@ def precision():
 
 @pytest.fixture(scope="module")
 def trial_of(make_trial, tmp_path_factory, precision):
-    program = shlex.split(os.environ.get("FINETUNE_VLLM_COMMAND") or "vllm")[0]
+    program = shlex.split(COMMAND)[0]
     if not shutil.which(program):
         pytest.fail(f"There is no program {program}. Name one, as in `make test-vllm VLLM=path/to/bin/vllm`.")
     rows = write_rows(tmp_path_factory.mktemp("prompts") / "prompts.jsonl", prompts(8))
