@@ -10,9 +10,9 @@ from multiprocessing.connection import wait
 
 from finetune_api.messages import Assignment
 from finetune_worker import strategies
-from finetune_worker.agent.agent import listen_on
 from finetune_worker.common.launch import Launch, NodeConfig
 from finetune_worker.common.processes import die_with_parent
+from finetune_worker.common.sockets import listen_on
 from finetune_worker.data.rows import TokenSequence
 from finetune_worker.distributed.group import Group
 from finetune_worker.methods.sft import loss_function

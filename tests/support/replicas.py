@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from finetune_api.messages import Assignment, Report, RolloutServer
-from finetune_worker.agent.agent import listen_on
 from finetune_worker.agent.fork_server import FORK_SERVER
+from finetune_worker.common.sockets import listen_on
 from tests.support.waiting import wait_for
 
 LOOPBACK = "127.0.0.1"

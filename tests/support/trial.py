@@ -17,9 +17,9 @@ import torch
 from finetune_api.messages import Assignment, Outcome, RunReport
 from finetune_api.spec import Spec
 from finetune_operator.manifests.merge import merge
-from finetune_worker.agent.agent import listen_on
 from finetune_worker.agent.ranks import NodeRanks
 from finetune_worker.common.launch import Launch, NodeConfig
+from finetune_worker.common.sockets import listen_on
 from tests.support.replicas import Replicas
 from tests.support.simulated_cuda import GPUS, TALLY, forking, gpu_operations
 

@@ -16,16 +16,12 @@ from finetune_worker.agent.ranks import NodeRanks
 from finetune_worker.agent.settings import AgentSettings
 from finetune_worker.agent.status_server import StatusServer
 from finetune_worker.common.launch import Launch, NodeConfig
+from finetune_worker.common.sockets import listen_on
 
 log = logging.getLogger(__name__)
 
 # The kubelet replaces the file through a link, which rules out watching it.
 _POLL_SECONDS = 0.05
-
-
-def listen_on(address: str, port: int = 0) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
 
 
 class NodeAgent:

@@ -11,12 +11,13 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from finetune_worker.agent.agent import NodeAgent, listen_on
+from finetune_worker.agent.agent import NodeAgent
 from finetune_worker.agent.settings import AgentSettings
 from finetune_worker.agent.status_server import StatusServer
 from finetune_worker.common.launch import configure_logging
 from finetune_worker.common.processes import die_with_parent, name_process
 from finetune_worker.common.redaction import Redactor
+from finetune_worker.common.sockets import listen_on
 
 # An evicted pod's status is gone within a second, so the operator gets a moment to read the last report.
 _LINGER_SECONDS = 2

@@ -10,9 +10,9 @@ from pathlib import Path
 from finetune_api.how import FailurePolicy
 from finetune_api.messages import Assignment, Outcome, RunReport
 from finetune_api.spec import Spec
-from finetune_worker.agent.agent import listen_on
 from finetune_worker.agent.ranks import NodeRanks
 from finetune_worker.common.launch import Launch, NodeConfig
+from finetune_worker.common.sockets import listen_on
 from finetune_worker.doctor.curves import StepResult
 from finetune_worker.doctor.processes import EXIT_SECONDS, FORK_SERVER, call, receive
 from finetune_worker.doctor.results import CheckFailed

@@ -8,10 +8,10 @@ from pathlib import Path
 from aiohttp import web
 
 from finetune_api.messages import Outcome
-from finetune_worker.agent.agent import listen_on
 from finetune_worker.agent.status_server import StatusServer
 from finetune_worker.common.errors import JobError
 from finetune_worker.common.launch import Launch
+from finetune_worker.common.sockets import listen_on
 from finetune_worker.models.model_spec import ModelSpec
 from finetune_worker.replica import devices
 from finetune_worker.replica.base_model import BaseModel

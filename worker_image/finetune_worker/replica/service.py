@@ -7,7 +7,6 @@ import asyncio
 import importlib
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
@@ -21,12 +20,12 @@ from pydantic import ValidationError
 from finetune_api.messages import MAX_MESSAGE_LENGTH, PROTOCOL_VERSION, Assignment, Outcome
 from finetune_api.problems import describe
 from finetune_api.spec import Spec
-from finetune_worker.agent.agent import listen_on
 from finetune_worker.agent.settings import AgentSettings
 from finetune_worker.agent.status_server import StatusServer
 from finetune_worker.common.launch import Launch, NodeConfig, configure_logging
 from finetune_worker.common.processes import die_with_parent, name_process
 from finetune_worker.common.redaction import Redactor
+from finetune_worker.common.sockets import listen_on, raise_open_file_limit
 
 _POLL_SECONDS = 0.1
 # An evicted pod's status is gone within a second, so the operator gets a moment to read the last report.
@@ -109,8 +108,5 @@ def main() -> None:
             sys.exit("The command that started this replica has already gone.")
     name_process("replica")
     configure_logging("replica", logging.WARNING if settings.single_host else logging.INFO)
-    # Each request under way takes a socket, and another to vLLM.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_open_file_limit()
     asyncio.run(_serve(settings))

@@ -1,7 +1,6 @@
 """An asyncio loop in a thread beside a rank's main thread, which goes on while that trains."""
 
 import asyncio
-import resource
 import socket
 import threading
 from collections.abc import Callable, Coroutine
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from finetune_worker.common import heartbeat
+from finetune_worker.common.sockets import listen_on, raise_open_file_limit
 
 T = TypeVar("T")
 
@@ -19,9 +19,7 @@ _BEAT_SECONDS = 0.1
 
 class EventLoop:
     def __init__(self, name: str) -> None:
-        # Each episode has a few sockets open, and the usual soft limit is 1,024.
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        raise_open_file_limit()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name=name, daemon=True).start()
 
@@ -40,8 +38,7 @@ class EventLoop:
 
 async def listen(application: web.Application, address: str) -> int:
     """Serves the application on a free port for as long as the process lives, and returns the port."""
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+    listener = listen_on(address)
     runner = web.AppRunner(application, access_log=None, handler_cancellation=True)
     await runner.setup()
     await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import resource
 import socket
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ from contextlib import suppress
 
 from finetune_api.how import FailurePolicy
 from finetune_api.what import Agent, Reward
+from finetune_worker.common.sockets import raise_open_file_limit
 from finetune_worker.rollout.forking import server
 from finetune_worker.rollout.forking.libraries import package_of
 from finetune_worker.rollout.forking.process import Message, Process
@@ -56,8 +56,7 @@ class Launcher:
 
     async def launch_first(self, wait_seconds: float | None = None) -> Process:
         """The fork server then imports what that process has, in the background if it takes over `wait_seconds`."""
-        # Each process takes a descriptor here, and each episode one more in the server. Many systems begin with 1024.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        raise_open_file_limit()
         process = await self.launch()
         self._background = asyncio.create_task(self._prepare())
         await asyncio.wait([self._background], timeout=wait_seconds)
