@@ -20,7 +20,7 @@ from finetune_client.storage import Storage
 from finetune_operator.lifecycle.decision import Event
 from finetune_operator.manifests import Manifest
 
-# A job with this annotation was started by `finetune run`, in a terminal.
+# `finetune run` has started this job in a terminal. The value is "true" until a runner is there to take it over.
 FOREGROUND_ANNOTATION = f"{GROUP}/foreground"
 
 
@@ -51,8 +51,12 @@ class StoredJob:
         return self.spec.get("storage", {}).get("claimName")
 
     @property
-    def is_foreground(self) -> bool:
+    def began_in_foreground(self) -> bool:
         return FOREGROUND_ANNOTATION in self.manifest["metadata"].get("annotations", ())
+
+    @property
+    def is_foreground(self) -> bool:
+        return self.manifest["metadata"].get("annotations", {}).get(FOREGROUND_ANNOTATION) == "true"
 
     @cached_property
     def status(self) -> Status:

@@ -18,7 +18,7 @@ def latest(backend: Backend, job: StoredJob) -> StoredJob:
     Only `finetune run` makes a new job each time that it goes on with the same run.
     """
     found = backend.get(job.name, job.namespace)
-    if found.uid != job.uid and not found.is_foreground:
+    if found.uid != job.uid and not found.began_in_foreground:
         raise JobNotFound(f"The job {job.name} has been deleted and created again: ask for it by its name again.")
     return found
 

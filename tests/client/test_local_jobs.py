@@ -14,6 +14,7 @@ from finetune_client import Client, FinetuneError, InvalidArgument, InvalidInput
 from finetune_client.cli.main import app
 from finetune_client.cluster.submission import Submission
 from finetune_client.definition import JobDefinition
+from finetune_client.foreground import recorded
 from finetune_client.transfer.uploads import Content
 from tests.support.command import is_alive
 from tests.support.jobs import manifest
@@ -206,3 +207,31 @@ def test_a_failed_job_raises_its_reason_and_is_started_again_by_resume(client, j
     (tmp_path / "code/scores.py").write_text("def one(): return 1")
     job.resume()
     assert job.wait().evaluation.metrics == {"mine": 1}
+
+
+@pytest.mark.parametrize("take_over", ["resume", pytest.param("submit", marks=pytest.mark.matrix)])
+def test_waiting_recovers_a_job_from_a_terminal_only_once_it_runs_in_the_background(
+    client, job_file, tmp_path, take_over
+):
+    def kill_runner():
+        (runner,) = (each for each in psutil.Process().children() if is_alive(each) and folder in each.cmdline())
+        runner.kill()
+        wait_for(lambda: job.status.reason == "RunnerLost", "the loss to show")
+
+    def reason_after_waiting():
+        with pytest.raises(TimeoutError):
+            job.wait(timeout=0.5)
+        return job.status.reason
+
+    folder = str(tmp_path / "runs/.jobs/job")
+    # This leaves the record of a `finetune run` that has been killed.
+    with recorded(JobDefinition.of(job_file), tmp_path / "runs", None):
+        job = client.get("job")
+    assert reason_after_waiting() == "RunnerLost"
+    assert job.status.message.endswith("Run the job again, or resume it.")
+    if take_over == "resume":
+        job.resume()
+    else:
+        client.submit(job_file)
+    kill_runner()
+    assert reason_after_waiting() != "RunnerLost"

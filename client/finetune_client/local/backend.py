@@ -14,7 +14,7 @@ from pathlib import Path
 
 from finetune_api import API_VERSION, KIND
 from finetune_api.spec import WHAT
-from finetune_client.backend import Backend, StoredJob, Use
+from finetune_client.backend import FOREGROUND_ANNOTATION, Backend, StoredJob, Use
 from finetune_client.definition import JobDefinition
 from finetune_client.display import Display
 from finetune_client.errors import AlreadyTrained, InvalidArgument, JobNotFound
@@ -57,7 +57,8 @@ class MachineBackend(Backend):
         if had_runner or is_at_rest or record.has_runner:
             return job
         status = job.status.model_copy(update={"observed_generation": manifest["metadata"]["generation"]})
-        message = "The process that ran the job was ended, or the machine restarted. Resume the job, or wait for it."
+        cure = "Run the job again, or resume it" if job.is_foreground else "Resume the job, or wait for it"
+        message = f"The process that ran the job was ended, or the machine restarted. {cure}."
         set_phase(status, ("Suspended", _RUNNER_LOST, message), datetime.now(UTC))
         return StoredJob(manifest | {"status": status.to_dict()})
 
@@ -137,7 +138,7 @@ class MachineBackend(Backend):
         try:
             record.folder.mkdir(parents=True, exist_ok=True)
             with record.locked("alive", fcntl.LOCK_SH) as alive, record.output.open("ab") as output:
-                record.write(_next_generation(manifest))
+                record.write(_next_generation(_in_background(manifest)))
                 runner = subprocess.Popen(
                     [sys.executable, "-P", "-m", "finetune_client.local.runner", str(record.folder)],
                     stdin=subprocess.DEVNULL,
@@ -151,6 +152,13 @@ class MachineBackend(Backend):
         # The thread only keeps the runner from becoming a zombie.
         threading.Thread(target=runner.wait, daemon=True).start()
         return self.get(name)
+
+
+def _in_background(manifest: Manifest) -> Manifest:
+    if not StoredJob(manifest).is_foreground:
+        return manifest
+    annotations = manifest["metadata"]["annotations"] | {FOREGROUND_ANNOTATION: "false"}
+    return manifest | {"metadata": manifest["metadata"] | {"annotations": annotations}}
 
 
 def _next_generation(manifest: Manifest) -> Manifest:
