@@ -162,7 +162,7 @@ def test_a_server_that_is_gone_is_an_error(chat, monkeypatch):
     ("options", "words"),
     [
         ({"model": "judge"}, "set JUDGE_BASE_URL"),
-        ({"base_url": "http://127.0.0.1/v1"}, "set JUDGE_MODEL"),
+        ({"base_url": "http://127.0.0.1/v1"}, "set JUDGE_MODEL in workers.env, or in your shell"),
         ({"model": "judge", "base_url": "127.0.0.1:8000"}, "begin with http"),
         ({"model": "judge", "base_url": "http://127.0.0.1/v1", "api_key_variable": "UNSET"}, "names UNSET"),
     ],

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _RUBRIC = "The best attempt does what the task asks, correctly and completely. Partial progress earns partial credit."
 _TOO_LONG = re.compile(r"context.(length|window|size)|too (long|large)|maximum.{0,30}(tokens|length)", re.IGNORECASE)
 _RETRIES_OF_A_REQUEST = 4
+_WHERE_TO_SET = "in workers.env, or in your shell for a job on this machine"
 
 
 class JudgeError(Exception):
@@ -49,7 +50,7 @@ class Judge:
         if urlsplit(self._base_url).scheme not in ("http", "https") or not urlsplit(self._base_url).hostname:
             raise JudgeError("the judge's base_url has to begin with http:// or https://, and name a host")
         if api_key_variable and not os.environ.get(api_key_variable):
-            raise JudgeError(f"the judge's api_key_variable names {api_key_variable}, which workers.env does not set")
+            raise JudgeError(f"the judge's api_key_variable names {api_key_variable}: set that {_WHERE_TO_SET}")
         if tries < 1:
             raise JudgeError("the judge's tries has to be at least 1")
         # With no key at all, the library would send OPENAI_API_KEY to a host that it was not meant for.
@@ -127,7 +128,7 @@ class Judge:
 
 def _required(name: str, value: str | None) -> str:
     if not (value := value or os.environ.get(f"JUDGE_{name.upper()}")):
-        raise JudgeError(f"the judge has no {name}: set JUDGE_{name.upper()} in workers.env, or pass it to Judge")
+        raise JudgeError(f"the judge has no {name}: set JUDGE_{name.upper()} {_WHERE_TO_SET}, or pass it to Judge")
     return value
 
 
