@@ -40,7 +40,8 @@ def description(manifest: dict[str, Any], arguments: str) -> list[str]:
 
 
 def _rollouts(pods: RolloutPods) -> str:
-    return f"{pods.ready} of {pods.replicas} ready, {pods.restarts} restarts. {pods.message or ''}".rstrip()
+    count = f"{pods.ready} of {pods.replicas} ready" if pods.replicas else "None at present"
+    return f"{count}, {pods.restarts} restarts. {pods.message or ''}".rstrip()
 
 
 def _age(metadata: dict[str, Any]) -> str:
