@@ -77,6 +77,15 @@ async def episode(client, base_url, api_key, model, generation, text):
 """
 
 
+@pytest.mark.parametrize("named", ["client, model", "base_url"])
+def test_the_row_of_an_agent_that_names_its_endpoint_has_only_columns(named):
+    async def test():
+        async with agents_of(f"def episode({named}, **row): return row == dict(order=7)") as agents:
+            assert await run_episode(agents, order=7) == 1
+
+    asyncio.run(test())
+
+
 def test_an_episode_reaches_its_own_endpoint_past_any_proxy_and_its_client_never_retries(monkeypatch, capfd):
     async def test():
         async with endpoint(requests := []) as url, endpoint(proxied := []) as proxy:

@@ -58,7 +58,9 @@ def _arguments(function: Callable[..., Any], task: Task) -> dict[str, Any]:
     parameters = inspect.signature(function).parameters.values()
     named = {each.name: each for each in parameters if each.kind in _BY_KEYWORD}
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
-    arguments = {name: getattr(task, name) for name in _FROM_TASK if takes_all or name in named}
+    # An agent may pass its `**row` on, so that has only columns, unless the agent has no other way to reach the model.
+    wants_all = takes_all and not named.keys() & {"client", "base_url"}
+    arguments = {name: getattr(task, name) for name in _FROM_TASK if wants_all or name in named}
     arguments |= {name: value for name, value in task.row.items() if takes_all or name in named}
     if missing := [name for name, each in named.items() if name not in arguments and each.default is each.empty]:
         raise InvalidArgument(

@@ -83,9 +83,12 @@ class AgentProcesses:
         for name in sorted({*ours, "client"} & task.columns.keys() & set(signature["names"]) - self._clashes):
             self._clashes.add(name)
             log.warning("The agent's argument %s is the row's column of that name. To get ours, rename it.", name)
-        wants_client = (signature["takes_all"] or "client" in signature["names"]) and "client" not in task.columns
-        client = endpoint if wants_client else None
-        return {"name": "", "arguments": ours | task.columns, "seed": task.seed, "client": client}
+        # An agent may pass its `**row` on, so that has only columns, unless it has no other way to reach the model.
+        wants_all = signature["takes_all"] and not {"client", "base_url"} & set(signature["names"])
+        wanted = {*ours, "client"} if wants_all else set(signature["names"])
+        client = endpoint if "client" in wanted and "client" not in task.columns else None
+        arguments = {name: value for name, value in ours.items() if name in wanted} | task.columns
+        return {"name": "", "arguments": arguments, "seed": task.seed, "client": client}
 
 
 @dataclass(frozen=True)
