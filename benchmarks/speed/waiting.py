@@ -64,7 +64,7 @@ def judge(work: Work, _rounds: int) -> None:
 
 def staleness(work: Work, rounds: int) -> None:
     def run(seconds: float, steps: int, max_staleness: int) -> sides.Run:
-        rows = [{"question": f"{number} " * 200, "seconds": seconds} for number in range(8)]
+        rows = [{"question": f"{number} " * 100, "seconds": seconds} for number in range(8)]
         small = _small_work(work, rows, steps, **_SLOWER_MODEL)
         grpo = {"agent": {"entrypoint": "idling:slow_episode"}, "generations": 2, "maxStaleness": max_staleness}
         whole = _require_all_episodes(sides.run_job(small, _job(small, grpo)))

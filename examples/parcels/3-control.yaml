@@ -1,4 +1,5 @@
 # The control: the trained model, with the tool's answer withheld. A guess among the twelve cities would earn 0.08.
+# Expect a warning that the rewards have no spread.
 apiVersion: finetune.dev/v1alpha1
 kind: FineTuneJob
 metadata:
