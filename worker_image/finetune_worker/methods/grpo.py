@@ -108,7 +108,7 @@ class GrpoMethod(Method):
 
     def evaluate(self, parts: Iterable[Step], pause: Pause) -> Figures:
         reward = self._rollouts.held_out_reward(next(iter(parts)).number, pause)
-        return {} if reward is None else {"eval_loss": -reward, "eval_reward": reward}
+        return {} if reward is None else {"eval_loss": 0 - reward, "eval_reward": reward}
 
     def finish(self) -> None:
         super().finish()
