@@ -167,7 +167,9 @@ class Trial:
         listener = listen_on("127.0.0.1")
         leader = f"127.0.0.1:{listener.getsockname()[1]}"
         assignment_file = self.replicas.assignment_file if spec.rollout_replicas else None
-        node_config = NodeConfig(self.storage, self.storage, self.storage / "cache", True, assignment_file)
+        node_config = NodeConfig(
+            self.storage, self.storage, self.storage / "cache", single_host=True, assignment_file=assignment_file
+        )
         launches = [
             Launch(Assignment(**given, node_rank=node, leader=leader), spec, node_config, local_rank)
             for node in range(given["nodes"])

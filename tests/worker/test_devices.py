@@ -20,7 +20,7 @@ def workers_with_gpus(count, name="nvidia.com/gpu", **workers):
 def in_pod(make_trial, monkeypatch):
     """Makes trials whose ranks take their host for a pod."""
     monkeypatch.setattr(
-        "tests.support.trial.NodeConfig", lambda *folders, single_host: NodeConfig(*folders, single_host=False)
+        "tests.support.trial.NodeConfig", lambda *folders, **more: NodeConfig(*folders, **more | {"single_host": False})
     )
 
     def make(**settings):

@@ -144,5 +144,8 @@ def test_rewards_get_the_prompt_as_in_the_row_and_the_other_columns_with_their_t
         read(file, name=name, source={"columns": {"prompt": "question"}}, method="grpo")
         assert json.loads(read.rows[0][0].source) == {
             "where": f"{name}, line 1",
+            "row": 0,
             "cells": {"prompt": HISTORY, **others},
+            "messages": HISTORY,
+            "tools": None,
         }

@@ -136,7 +136,7 @@ def test_a_bucket_that_is_away_holds_nothing_up_and_gets_the_log_later(tmp_path,
     assert "".join(texts(node.store).values()).splitlines()[1:-1] == ["before", *["x" * 999] * 200, "during"]
 
 
-def test_each_rank_has_its_rewards_prints_and_the_stack_of_a_native_crash(make_trial, tmp_path):
+def test_the_leader_has_the_rewards_prints_and_a_rank_the_stack_of_its_native_crash(make_trial, tmp_path):
     source = (
         "import os\ndef reward(completion):\n    print('Scored on', os.environ['RANK'])\n    return len(completion)"
     )
@@ -146,7 +146,7 @@ def test_each_rank_has_its_rewards_prints_and_the_stack_of_a_native_crash(make_t
     trial.keeps_logs = True
     trial.attempt(2, 1, send(signal.SIGSEGV, rank=1))
     leader, other = texts(FolderStore(trial.folder)).values()
-    assert ("Scored on 0" in leader, "Scored on 1" in leader, "Scored on 1" in other) == (True, False, True)
+    assert ("Scored on 0" in leader, "Scored on" in other) == (True, False)
     assert "Fatal Python error: Segmentation fault" in other
     assert "Rank 1 was killed by SIGSEGV" in other.splitlines()[-1]
 

@@ -1,7 +1,5 @@
 """What running episodes needs from the job and its attempt."""
 
-import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from finetune_api.spec import Spec
@@ -10,8 +8,8 @@ from finetune_worker.data.dataset import Dataset
 from finetune_worker.episodes.tasks import Task, groups_of
 from finetune_worker.rollout.generation import Generation
 from finetune_worker.rollout.user_code import UserCode
+from finetune_worker.run.attempt import Attempt
 from finetune_worker.run.episodes import Occasion
-from finetune_worker.run.identity import Identity
 from finetune_worker.serving.chat_format import ChatFormat
 
 
@@ -19,17 +17,13 @@ from finetune_worker.serving.chat_format import ChatFormat
 class EpisodeContext:
     # The job's spec, with `auto` resolved.
     spec: Spec
-    identity: Identity
+    attempt: Attempt
     train: Dataset
     held_out: Dataset | None
     order: BatchSampler
     generation: Generation
     chat: ChatFormat
     user_code: UserCode
-    # These set fields of the node's report, and give a warning with its reason.
-    announce: Callable[..., None]
-    warn: Callable[[str, str], None]
-    stop_requested: threading.Event
 
     def tasks(self, occasion: Occasion) -> list[list[Task]]:
         """Returns a group of tasks for each of a step's rows, or a single task for each held-out row."""

@@ -34,14 +34,16 @@ class Coordinator:
         assert context.spec.grpo
         self._context, self._setup, total_steps = context, context.generation.setup, context.order.total_steps
         revivals = self._setup.launch.assignment.revivals or 0
-        self._archive = Archive(self._setup.store, self._setup.fence, context.identity.made_from, revivals)
+        self._archive = Archive(self._setup.store, self._setup.fence, context.attempt.identity.made_from, revivals)
         self._loop, self._rewards = EventLoop("episodes"), Rewards(context.spec, context.user_code)
         self._scorer = Scorer(context.spec.grpo, self._rewards, total_steps)
         self._batches: dict[Occasion, Batch] = {}
         self._running: dict[Occasion, asyncio.Task[list[list[Episode]]]] = {}
-        self._announce_start = cache(partial(context.announce, runs_episodes=True))
+        self._announce_start = cache(partial(context.attempt.announce, runs_episodes=True))
         self._player = self._loop.run(self._start(completions))
-        self.watch = health.LearningWatch(context.spec, total_steps - context.identity.start_step, context.warn)
+        self.watch = health.LearningWatch(
+            context.spec, total_steps - context.attempt.identity.start_step, context.attempt.warn
+        )
 
     def lacks_episodes(self, occasions: Sequence[Occasion]) -> bool:
         """Looks up what is stored for these occasions, and tells whether any of them still needs the sampler."""
@@ -57,7 +59,7 @@ class Coordinator:
             groups = self._loop.run(self._collect(occasions, play), pause)
             episodes = list(chain(*groups))
             health.log_failures(episodes, f"step {step}")
-            earlier = range(max(self._context.identity.start_step, step - health.STEPS_IN_A_ROW) + 1, step)
+            earlier = range(max(self._context.attempt.identity.start_step, step - health.STEPS_IN_A_ROW) + 1, step)
             health.require_working_agent(step, episodes, [partial(self._has_mostly_failed, each) for each in earlier])
         self.watch.note_episodes(groups)
         if step in (1, self._context.order.total_steps) or step % samples.EVERY_STEPS == 0:
@@ -92,8 +94,10 @@ class Coordinator:
             await agents.start()
         port = await listen(server.application, _LOOPBACK)
         if spec.agent.external:
-            self._context.announce(episode_port=port)
-        return AgentPlayer(spec, generation, agents, server, f"http://{_LOOPBACK}:{port}", self._context.stop_requested)
+            self._context.attempt.announce(episode_port=port)
+        return AgentPlayer(
+            spec, generation, agents, server, f"http://{_LOOPBACK}:{port}", self._context.attempt.stop_requested
+        )
 
     async def _collect(self, occasions: Sequence[Occasion], play: Play) -> list[list[Episode]]:
         self._announce_start()

@@ -1,9 +1,8 @@
 """The interface of a training method, which turns per-token log-probabilities into a loss."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +10,6 @@ import torch
 from torch import Tensor
 
 from finetune_api.spec import Spec
-from finetune_worker.common.launch import Launch
 from finetune_worker.data.batch_sampler import BatchSampler
 from finetune_worker.data.dataset import Dataset
 from finetune_worker.data.micro_batches import MicroBatch
@@ -22,7 +20,7 @@ from finetune_worker.rollout.generation import Generation, GenerationSetup
 from finetune_worker.rollout.placement import generation_for
 from finetune_worker.rollout.policy_copy import PolicyCopy
 from finetune_worker.rollout.user_code import UserCode
-from finetune_worker.run.identity import Identity
+from finetune_worker.run.attempt import Attempt
 from finetune_worker.serving.chat_format import ChatFormat
 from finetune_worker.storage.fence import Fence
 from finetune_worker.storage.store import Store
@@ -72,15 +70,8 @@ class Run:
     fence: Fence
     # Where the user's functions run.
     user_code: UserCode = field(default_factory=UserCode)
-    _: KW_ONLY
-    launch: Launch
-    identity: Identity
-    # Sets the fields of the node's report that its keyword arguments name.
-    announce: Callable[..., None]
-    # Takes a reason and a message, which go to the log and the job's events. It is for rank 0.
-    warn: Callable[[str, str], None]
-    # This is set once the rank has been asked to save and stop.
-    stop_requested: threading.Event = field(default_factory=threading.Event)
+    # Only a method that generates needs this.
+    attempt: Attempt | None = None
 
 
 @dataclass(frozen=True)
@@ -133,7 +124,8 @@ class Method(ABC):
     def generation(self) -> Generation:
         """What samples from the policy, for the method and the evaluation alike. First use it before training."""
         run = self.run
-        setup = GenerationSetup(self.strategy, run.launch, run.store, run.fence, lambda why: run.announce(waiting=why))
+        assert run.attempt
+        setup = GenerationSetup(self.strategy, run.attempt.launch, run.store, run.fence, run.attempt.report_waiting)
         return generation_for(setup, self.chat_format, lambda: self.policy_copy)
 
     @staticmethod

@@ -59,21 +59,19 @@ class GrpoMethod(Method):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         assert self.spec.grpo
+        assert run.attempt
         self._settings, beta, has_copy = self.spec.grpo, self.spec.grpo.beta, not self.spec.rollout_replicas
         self._reference_model = self.policy_copy.initial_log_prob_model() if beta and has_copy else None
         self._engine_reference = EngineReference(self.strategy) if beta and not has_copy else None
         context = EpisodeContext(
             spec=self.spec,
-            identity=run.identity,
+            attempt=run.attempt,
             train=run.train,
             held_out=run.held_out,
             order=run.order,
             generation=self.generation,
             chat=self.chat_format,
             user_code=run.user_code,
-            announce=run.announce,
-            warn=run.warn,
-            stop_requested=run.stop_requested,
         )
         self._rollouts = Rollouts(context)
 

@@ -17,6 +17,7 @@ from finetune_worker.planner.hardware import Hardware
 from finetune_worker.planner.plan import Plan, plan
 from finetune_worker.planner.sizes import JobSizes
 from finetune_worker.rollout.user_code import UserCode
+from finetune_worker.run.attempt import Attempt
 from finetune_worker.run.continuation import reference_of
 from finetune_worker.run.identity import Identity
 from finetune_worker.storage.bucket_store import BucketStore
@@ -40,6 +41,7 @@ class Components:
     train: Dataset
     held_out: Dataset | None
     batch_sampler: BatchSampler
+    attempt: Attempt
 
 
 def build(context: AttemptContext) -> Components:
@@ -56,20 +58,15 @@ def build(context: AttemptContext) -> Components:
     if fork and (reference := reference_of(fork)):
         load_copied(context, strategy, reference, with_moments=False)
         key = f"{key} {fork.run_id} {fork.step}"
+    attempt = Attempt(context.launch, run.identity, context.reporter.announce, context.reporter.log_and_warn)
     method = method_class(
-        Run(
-            *(strategy, train, held, batch_sampler, key, run.data.turn_end_ids, store, context.fence, user_code),
-            launch=context.launch,
-            identity=run.identity,
-            announce=context.reporter.announce,
-            warn=context.reporter.log_and_warn,
-        )
+        Run(strategy, train, held, batch_sampler, key, run.data.turn_end_ids, store, context.fence, user_code, attempt)
     )
     if context.launch.local_rank == 0:
         # All initial weights have been read by now, some time after rank 0 took the model's fingerprint.
         strategy.setup.model_spec.files.require_unchanged()
     identity = _with_chosen_precision(context, strategy.setup)
-    return Components(identity, strategy.setup, strategy, method, train, held, batch_sampler)
+    return Components(identity, strategy.setup, strategy, method, train, held, batch_sampler, attempt)
 
 
 def load_model_spec(context: AttemptContext, has_dropout: bool = True) -> ModelSpec:

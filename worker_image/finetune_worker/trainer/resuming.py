@@ -96,7 +96,7 @@ def resume(context: AttemptContext, components: Components) -> tuple[Loop, Leade
         train_state=train_state,
         barrier=UpdateBarrier(train_state.step),
         start_step=identity.start_step,
-        stop_requested=method.run.stop_requested,
+        stop_requested=components.attempt.stop_requested,
     )
     return loop, leader
 
