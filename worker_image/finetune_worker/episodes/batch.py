@@ -1,16 +1,14 @@
 """Takes the episodes of one step or evaluation from wherever an earlier attempt left them, until all are stored."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable
 from itertools import chain
-from typing import Any, TypeVar
 
+from finetune_worker.common.concurrency import together
 from finetune_worker.episodes.archive import Archive
 from finetune_worker.episodes.scoring import Scorer, with_advantages
 from finetune_worker.episodes.tasks import Task
 from finetune_worker.run.episodes import Episode, Occasion
 
-T = TypeVar("T")
 Play = Callable[[Task], Awaitable[Episode]]
 
 
@@ -26,7 +24,7 @@ class Batch:
 
     async def run(self, play: Play, stores_unscored: bool) -> list[list[Episode]]:
         """`stores_unscored` keeps an episode safe while its rewards run, for episodes that may not be repeated."""
-        groups = await _all(self._run_group(tasks, play, stores_unscored) for tasks in self._groups)
+        groups = await together(self._run_group(tasks, play, stores_unscored) for tasks in self._groups)
         # Advantages are stored only with the whole step, so that a reader knows a complete one by them.
         groups = list(map(with_advantages, groups))
         if (whole := list(chain(*groups))) != self._stored:
@@ -34,7 +32,7 @@ class Batch:
         return groups
 
     async def _run_group(self, tasks: list[Task], play: Play, stores_unscored: bool) -> list[Episode]:
-        group = await _all(self._run_episode(task, play, stores_unscored) for task in tasks)
+        group = await together(self._run_episode(task, play, stores_unscored) for task in tasks)
         return list(map(self._keep, await self._scorer.score_group(tasks, group)))
 
     async def _run_episode(self, task: Task, play: Play, stores_unscored: bool) -> Episode:
@@ -49,13 +47,3 @@ class Batch:
             self._known[episode.key] = episode
             self._archive.add(self._occasion, episode)
         return episode
-
-
-async def _all(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Runs all of it at once. The first error ends the rest."""
-    tasks = [asyncio.ensure_future(each) for each in work]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()

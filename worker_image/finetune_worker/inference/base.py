@@ -1,11 +1,16 @@
 """The interface of a sampler, which takes token ids and returns token ids. This module does not import torch."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from finetune_worker.common.concurrency import together
+
 FinishReason = Literal["stop", "length"]
+# Each request to a sampler elsewhere takes a socket.
+_REQUESTS_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,16 @@ async def complete(sampler: TokenSampler, request: TokenRequest) -> Tokens:
     """Returns the whole completion."""
     async with aclosing(sampler.generate(request)) as stream:
         return joined([piece async for piece in stream])
+
+
+async def complete_all(sampler: TokenSampler, requests: Sequence[TokenRequest]) -> list[Tokens]:
+    places = asyncio.Semaphore(_REQUESTS_AT_ONCE)
+
+    async def in_turn(request: TokenRequest) -> Tokens:
+        async with places:
+            return await complete(sampler, request)
+
+    return await together(map(in_turn, requests))
 
 
 def joined(pieces: Sequence[Tokens]) -> Tokens:

@@ -1,6 +1,5 @@
 """Generates on the trainer's devices, for requests that come one by one. Rank 0 reaches the other ranks over HTTP."""
 
-import asyncio
 import secrets
 import socket
 from collections.abc import AsyncGenerator, Iterator, Sequence
@@ -9,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from finetune_worker.common import heartbeat
 from finetune_worker.distributed.group import HostCollectives
-from finetune_worker.inference.base import TokenRequest, Tokens, TokenSampler, complete
+from finetune_worker.inference.base import TokenRequest, Tokens, TokenSampler, complete_all
 from finetune_worker.inference.batching import BatchingSampler
 from finetune_worker.inference.pool import SamplerPool
 from finetune_worker.inference.remote import RemoteSampler
@@ -88,10 +87,9 @@ class RankGeneration(ConcurrentGeneration):
         return _Version(self._all, None if self._takes_turns else _name(step))
 
     def complete(self, step: int, requests: Sequence[TokenRequest], pause: Pause) -> list[Tokens]:
-        async def complete_all() -> list[Tokens]:
-            return await asyncio.gather(*(complete(self.sampler(step), request) for request in requests))
-
-        return self._collectives.run_on_rank_0(lambda: self._loop.run(complete_all(), pause))
+        return self._collectives.run_on_rank_0(
+            lambda: self._loop.run(complete_all(self.sampler(step), requests), pause)
+        )
 
     def _join_ranks(self) -> TokenSampler:
         group = self.setup.strategy.setup.group

@@ -1,6 +1,5 @@
 """Generation in rollout pods. The ranks only hand over their shards, so none of them holds a whole model."""
 
-import asyncio
 import secrets
 from collections.abc import Sequence
 from concurrent.futures import wait
@@ -8,7 +7,7 @@ from concurrent.futures import wait
 from finetune_worker.checkpoint.policy_versions import TrainerNote
 from finetune_worker.common import heartbeat
 from finetune_worker.distributed.group import HostCollectives
-from finetune_worker.inference.base import RequestRefused, TokenRequest, Tokens, TokenSampler, complete
+from finetune_worker.inference.base import RequestRefused, TokenRequest, Tokens, TokenSampler, complete_all
 from finetune_worker.rollout.generation import ConcurrentGeneration, GenerationSetup, Pause
 from finetune_worker.rollout.replica_fleet import ReplicaFleet
 from finetune_worker.rollout.version_publisher import VersionPublisher
@@ -16,8 +15,6 @@ from finetune_worker.rollout.vllm_limits import InvalidRollouts, require_vllm_lo
 from finetune_worker.run.identity import PinnedCommits
 
 _PAUSE_SECONDS = 0.1
-# `complete` has at most this many requests under way, since each takes a socket.
-_REQUESTS_AT_ONCE = 512
 
 
 class ReplicaGeneration(ConcurrentGeneration):
@@ -92,20 +89,7 @@ def _note_of(setup: GenerationSetup) -> TrainerNote:
 
 
 async def _complete_all(sampler: TokenSampler, requests: Sequence[TokenRequest]) -> list[Tokens]:
-    places = asyncio.Semaphore(_REQUESTS_AT_ONCE)
-
-    async def one(request: TokenRequest) -> Tokens:
-        async with places:
-            try:
-                return await complete(sampler, request)
-            except RequestRefused as refusal:
-                raise InvalidRollouts(
-                    f"The rollout pods refuse a prompt of {len(request.prompt)} tokens. {refusal}"
-                ) from None
-
-    tasks = [asyncio.create_task(one(request)) for request in requests]
     try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+        return await complete_all(sampler, requests)
+    except RequestRefused as refusal:
+        raise InvalidRollouts(f"The rollout pods refuse a prompt. {refusal}") from None

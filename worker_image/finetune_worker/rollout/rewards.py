@@ -1,12 +1,13 @@
 """Calls a job's rewards, many at once, in processes beside rank 0."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from finetune_api.spec import Spec
 from finetune_api.what import Reward
+from finetune_worker.common.concurrency import together
 from finetune_worker.rollout.calls import Exchange
 from finetune_worker.rollout.forking.launcher import Launcher, log_traceback
 from finetune_worker.rollout.forking.pool import Loan, Pool
@@ -14,8 +15,6 @@ from finetune_worker.rollout.forking.process import Message
 from finetune_worker.rollout.functions import CallFailed, ProcessLost, TimeLimit, require_moderate
 from finetune_worker.rollout.reward_arguments import Signature, episode_arguments, group_arguments
 from finetune_worker.rollout.user_code import UserCode
-
-T = TypeVar("T")
 
 # An async call that sleeps for this long without an await blocks as a `def` does, and is then treated as one.
 _BLOCKING_SECONDS = 0.1
@@ -76,7 +75,7 @@ class Rewards:
         whole = [name for name in self.of_groups if self._functions[name].signature.wants_group(exchanges[0].columns)]
         values = await self._run([self._group_call(self._functions[name], exchanges) for name in whole])
         one_by_one = [name for name in self.of_groups if name not in whole]
-        others = await _all([self._score_with(one_by_one, exchange) for exchange in exchanges])
+        others = await together([self._score_with(one_by_one, exchange) for exchange in exchanges])
         return [{name: values[name][index] for name in whole} | other for index, other in enumerate(others)]
 
     async def close(self) -> None:
@@ -118,7 +117,7 @@ class Rewards:
         # One process makes the plain calls in the job's order, since a reward may use what an earlier one has cached.
         series = [[call] for call in calls if call.function.overlaps]
         series += filter(None, [[call for call in calls if not call.function.overlaps]])
-        values = {name: value for some in await _all(list(map(self._run_series, series))) for name, value in some}
+        values = {name: value for some in await together(list(map(self._run_series, series))) for name, value in some}
         return {call.function.reward.name: values[call.function.reward.name] for call in calls}
 
     async def _run_series(self, calls: list[_Call]) -> list[tuple[str, Any]]:
@@ -170,15 +169,3 @@ class Rewards:
             timer.cancel()
             if not has_awaited:
                 self._pool.let_overlap(loan)
-
-
-async def _all(work: list[Coroutine[Any, Any, T]]) -> list[T]:
-    """Runs the coroutines together. The first error cancels the others, and is raised as it is."""
-    if len(work) <= 1:
-        return [await one for one in work]
-    tasks = [asyncio.create_task(one) for one in work]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
