@@ -131,8 +131,11 @@ class Session:
     def _follow(self) -> None:
         try:
             for self.job in following.versions(self._backend, self.job):  # noqa: B020
-                if self.job.is_finished or self._is_over:
+                if self.job.is_finished:
                     break
+                if self._is_over:
+                    # The script has left, which says nothing about how the job ends.
+                    return
             has_failed = self.job.status.phase == "Failed"
             self.soon(self._end, JobFailed(self.job.name, self.job.status) if has_failed else None)
         except Exception as error:
