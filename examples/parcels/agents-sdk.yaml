@@ -17,5 +17,5 @@ spec:
     generations: 6
     maxNewTokens: 40
   lora: {}
-  training: {maxSteps: 20, batchSize: 8, learningRate: 3.0e-4}
+  training: {maxSteps: 20, batchSize: 8, learningRate: 3.0e-4, schedule: constant}
   strategy: {microBatchTokens: 2400} # A whole group then fits in a micro-batch, which computes its shared tokens once.
