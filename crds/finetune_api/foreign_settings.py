@@ -446,7 +446,7 @@ _ENGINES = (
     ),
     Setting(
         ("strategy.activationCheckpointing",),
-        "It is `full` or `none`, and the default turns it on only if memory is short.",
+        "It is `full`, `selective` or `none`, and the default turns it on only if memory is short.",
         all_three="gradient_checkpointing gradient_checkpointing_kwargs",
         trl_and_axolotl="activation_checkpointing",
         llama_factory="disable_gradient_checkpointing",
@@ -464,6 +464,12 @@ _ENGINES = (
     ),
     Setting(("strategy.offload: all",), "It needs fsdp, or deepspeed at ZeRO stage 3.", axolotl="offload_params"),
     Setting(("strategy.parallelism.tensor",), "It needs `strategy.type: megatron`.", axolotl="tensor_parallel_size"),
+    Setting(
+        ("strategy.parallelism.context",),
+        "It works under every engine, and `strategy.type: auto` turns to it if one sequence does not fit.",
+        axolotl="context_parallel_size",
+    ),
+    Setting(("strategy.compile",), "Each layer is compiled, and checked at start-up.", all_three="torch_compile"),
     Setting(
         ("workers.nodes", "workers.processesPerNode"),
         "The job starts its own ranks, without a launcher.",
@@ -484,9 +490,9 @@ _ENGINES = (
         llama_factory="flash_attn enable_liger_kernel use_unsloth",
     ),
     Setting(
-        all_three="torch_compile tf32",
+        all_three="tf32",
         trl_and_axolotl="activation_offloading",
-        axolotl="fp8 context_parallel_size plugins",
+        axolotl="fp8 plugins",
         llama_factory="fp8 rope_scaling",
     ),
 )

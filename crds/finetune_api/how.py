@@ -44,11 +44,20 @@ class Parallelism(Section):
     """The degree of pipeline parallelism: the number of pipeline stages, each of which holds consecutive layers."""
     expert: Degree = 1
     """The degree of expert parallelism: how many ranks share each layer's experts. They are drawn from the
-    tensor-parallel and data-parallel ranks."""
+    tensor-parallel, context-parallel and data-parallel ranks."""
+    context: Degree = 1
+    """The degree of context parallelism: how many ranks share each micro-batch's tokens, for sequences that are too
+    long for one device. Every engine has it. With `strategy.type: auto`, a degree of 1 is raised if one sequence would
+    not fit otherwise."""
+
+    @property
+    def splits_model(self) -> bool:
+        """Whether a rank computes with only a part of the model."""
+        return self.tensor * self.pipeline * self.expert > 1
 
     def divides(self, ranks: int) -> bool:
         """Whether a world size of `ranks` can be split into groups of these degrees."""
-        return ranks % (self.tensor * self.pipeline) == 0 and ranks % (self.expert * self.pipeline) == 0
+        return ranks % (self.tensor * self.context * self.pipeline) == 0 and ranks % (self.expert * self.pipeline) == 0
 
 
 class Strategy(Section):
@@ -61,10 +70,14 @@ class Strategy(Section):
     micro_batch_tokens: Positive | None = None
     """The most tokens in a micro-batch, which always holds at least one sequence. A rank runs as many micro-batches as
     its share of `training.batchSize` needs, with gradient accumulation, so this field changes memory and speed but not
-    the batch. If absent, it is chosen to fit in memory."""
-    activation_checkpointing: Literal["auto", "none", "full"] = "auto"
-    """Activation (gradient) checkpointing. `full` saves memory by computing each layer again in the backward pass.
-    `auto` turns it on only if memory is short."""
+    the batch. Context-parallel ranks divide these tokens among them. If absent, it is chosen to fit in memory."""
+    activation_checkpointing: Literal["auto", "none", "selective", "full"] = "auto"
+    """Activation (gradient) checkpointing. `full` saves the most memory, by computing each layer again in the backward
+    pass. `selective` keeps the results of the large matrix products and of attention, and computes the rest again.
+    `auto` takes the first of `none`, `selective` and `full` that fits in memory."""
+    compile: bool = False
+    """Whether the model's layers are compiled with torch.compile. If that fails, or gives other results than the
+    uncompiled model, the job goes on uncompiled and says why."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What is offloaded to host (CPU) memory. `optimizer` offloads the optimizer state, and `all` also the weights."""
     encoder_cache_megabytes: Count = 16384
@@ -75,7 +88,7 @@ class Strategy(Section):
     deepspeed: DeepSpeed = DeepSpeed()
     """The settings of the deepspeed engine. Other engines ignore them."""
     parallelism: Parallelism = Parallelism()
-    """The degrees of model parallelism, for the megatron engine. The remaining ranks are data parallel."""
+    """The degrees of parallelism. All but `context` need the megatron engine. The remaining ranks are data parallel."""
 
     rules = (
         Rule(
@@ -91,10 +104,10 @@ class Strategy(Section):
             ),
         ),
         Rule(
-            "parallelism above 1 needs type megatron",
+            "tensor, pipeline or expert parallelism above 1 needs type megatron",
             "self.type == 'megatron' || "
             "self.parallelism.tensor * self.parallelism.pipeline * self.parallelism.expert == 1",
-            lambda self: self.type == "megatron" or self.parallelism.divides(1),
+            lambda self: self.type == "megatron" or not self.parallelism.splits_model,
         ),
     )
 

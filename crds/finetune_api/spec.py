@@ -95,12 +95,13 @@ class Spec(Section):
         # Where the GPUs decide the number of ranks, this rule passes and the operator makes the check instead.
         Rule(
             "the ranks (workers.nodes times workers.processesPerNode) must be a multiple of "
-            "strategy.parallelism's tensor times pipeline, and of its expert times pipeline",
+            "strategy.parallelism's tensor times context times pipeline, and of its expert times pipeline",
             "(!has(self.workers.processesPerNode) && "
             "(size(dyn(self.workers.podTemplate)) > 0 || has(self.workers.profile) || "
             "self.workers.resources.limits.exists(name, name.endsWith('/gpu')) || "
             "self.workers.resources.requests.exists(name, name.endsWith('/gpu')))) || "
-            "[self.strategy.parallelism.tensor, self.strategy.parallelism.expert].all(degree, "
+            "[self.strategy.parallelism.tensor * self.strategy.parallelism.context, "
+            "self.strategy.parallelism.expert].all(degree, "
             "self.workers.nodes * (has(self.workers.processesPerNode) ? self.workers.processesPerNode : 1) "
             "% (degree * self.strategy.parallelism.pipeline) == 0)",
             lambda self: (

@@ -853,15 +853,20 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: The most tokens in a micro-batch, which always holds at least one sequence. A rank runs as many micro-batches as its share of `training.batchSize` needs, with gradient accumulation, so this field changes memory and speed but not the batch. If absent, it is chosen to fit in memory.
+                    description: The most tokens in a micro-batch, which always holds at least one sequence. A rank runs as many micro-batches as its share of `training.batchSize` needs, with gradient accumulation, so this field changes memory and speed but not the batch. Context-parallel ranks divide these tokens among them. If absent, it is chosen to fit in memory.
                   activationCheckpointing:
                     default: auto
-                    description: Activation (gradient) checkpointing. `full` saves memory by computing each layer again in the backward pass. `auto` turns it on only if memory is short.
+                    description: Activation (gradient) checkpointing. `full` saves the most memory, by computing each layer again in the backward pass. `selective` keeps the results of the large matrix products and of attention, and computes the rest again. `auto` takes the first of `none`, `selective` and `full` that fits in memory.
                     enum:
                     - auto
                     - none
+                    - selective
                     - full
                     type: string
+                  compile:
+                    default: false
+                    description: Whether the model's layers are compiled with torch.compile. If that fails, or gives other results than the uncompiled model, the job goes on uncompiled and says why.
+                    type: boolean
                   offload:
                     default: none
                     description: What is offloaded to host (CPU) memory. `optimizer` offloads the optimizer state, and `all` also the weights.
@@ -919,7 +924,13 @@ spec:
                         type: integer
                       expert:
                         default: 1
-                        description: "The degree of expert parallelism: how many ranks share each layer's experts. They are drawn from the tensor-parallel and data-parallel ranks."
+                        description: "The degree of expert parallelism: how many ranks share each layer's experts. They are drawn from the tensor-parallel, context-parallel and data-parallel ranks."
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      context:
+                        default: 1
+                        description: "The degree of context parallelism: how many ranks share each micro-batch's tokens, for sequences that are too long for one device. Every engine has it. With `strategy.type: auto`, a degree of 1 is raised if one sequence would not fit otherwise."
                         maximum: 1024
                         minimum: 1
                         type: integer
@@ -928,19 +939,21 @@ spec:
                       tensor: 1
                       pipeline: 1
                       expert: 1
-                    description: The degrees of model parallelism, for the megatron engine. The remaining ranks are data parallel.
+                      context: 1
+                    description: The degrees of parallelism. All but `context` need the megatron engine. The remaining ranks are data parallel.
                 type: object
                 x-kubernetes-validations:
                 - message: 'offload: optimizer needs type deepspeed or megatron'
                   rule: self.offload != 'optimizer' || self.type in ['deepspeed', 'megatron']
                 - message: 'offload: all needs type fsdp, or deepspeed at stage 3'
                   rule: self.offload != 'all' || self.type == 'fsdp' || (self.type == 'deepspeed' && self.deepspeed.stage == 3)
-                - message: parallelism above 1 needs type megatron
+                - message: tensor, pipeline or expert parallelism above 1 needs type megatron
                   rule: self.type == 'megatron' || self.parallelism.tensor * self.parallelism.pipeline * self.parallelism.expert == 1
                 default:
                   type: auto
                   precision: auto
                   activationCheckpointing: auto
+                  compile: false
                   offload: none
                   encoderCacheMegabytes: 16384
                   fsdp:
@@ -948,6 +961,7 @@ spec:
                   deepspeed:
                     stage: 2
                   parallelism:
+                    context: 1
                     expert: 1
                     pipeline: 1
                     tensor: 1
@@ -1367,8 +1381,8 @@ spec:
             - storage
             type: object
             x-kubernetes-validations:
-            - message: the ranks (workers.nodes times workers.processesPerNode) must be a multiple of strategy.parallelism's tensor times pipeline, and of its expert times pipeline
-              rule: "(!has(self.workers.processesPerNode) && (size(dyn(self.workers.podTemplate)) > 0 || has(self.workers.profile) || self.workers.resources.limits.exists(name, name.endsWith('/gpu')) || self.workers.resources.requests.exists(name, name.endsWith('/gpu')))) || [self.strategy.parallelism.tensor, self.strategy.parallelism.expert].all(degree, self.workers.nodes * (has(self.workers.processesPerNode) ? self.workers.processesPerNode : 1) % (degree * self.strategy.parallelism.pipeline) == 0)"
+            - message: the ranks (workers.nodes times workers.processesPerNode) must be a multiple of strategy.parallelism's tensor times context times pipeline, and of its expert times pipeline
+              rule: "(!has(self.workers.processesPerNode) && (size(dyn(self.workers.podTemplate)) > 0 || has(self.workers.profile) || self.workers.resources.limits.exists(name, name.endsWith('/gpu')) || self.workers.resources.requests.exists(name, name.endsWith('/gpu')))) || [self.strategy.parallelism.tensor * self.strategy.parallelism.context, self.strategy.parallelism.expert].all(degree, self.workers.nodes * (has(self.workers.processesPerNode) ? self.workers.processesPerNode : 1) % (degree * self.strategy.parallelism.pipeline) == 0)"
             - message: method grpo needs grpo.rewards or grpo.agent
               rule: self.method != 'grpo' || has(self.grpo)
             - message: method distill needs distill.teacher

@@ -54,7 +54,7 @@ class MegatronStrategy(Strategy):
 
     @staticmethod
     def shards_weights(settings: how.Strategy) -> bool:
-        return not settings.parallelism.divides(1)
+        return settings.parallelism.splits_model
 
     def gradient_buffers(self) -> list[Tensor]:
         return [buffer.grad_data for buffer in (*self._model.buffers, *self._model.expert_parallel_buffers)]
