@@ -7,28 +7,15 @@ import json
 
 import torch
 import transformers as tf
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-import tests.support.models  # noqa: F401 (It keeps transformers from asking the Hub for kernels.)
+from tests.support.models import BYTES, SIZES, byte_level
 
 PICTURE_FAMILIES = ("idefics3", "smolvlm", "gemma3", "llava", "qwen2_5_vl", "qwen3_vl")
 SOUND_FAMILIES = ("qwen2_audio", "voxtral")
 FAMILIES = PICTURE_FAMILIES + SOUND_FAMILIES
 # Prime, so that no number of ranks divides it.
 VOCABULARY = 307
-_TEXT = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "max_position_embeddings": 2048,
-    "initializer_range": 0.1,
-    "bos_token_id": None,
-    "pad_token_id": None,
-}
+_TEXT = SIZES | {"vocab_size": VOCABULARY, "max_position_embeddings": 2048, "bos_token_id": None, "pad_token_id": None}
 _VISION = {"hidden_size": 48, "intermediate_size": 64, "initializer_range": 0.1}
 _SQUARE_VISION = {**_VISION, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
 _MEL_BINS = 16
@@ -61,11 +48,7 @@ def _template(placeholder, takes_text=True):
 def _tokenizer(template, special, first_id=256, **named):
     """A token for each byte. The special tokens get the ids from `first_id` on."""
     special = [*special, "<|start|>", "<|end|>", "<|pad|>"]
-    symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
-    symbols[first_id:first_id] = special
-    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer = byte_level([*BYTES[:first_id], *special, *BYTES[first_id:]])
     tokenizer.add_special_tokens(special)
     return tf.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,

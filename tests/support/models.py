@@ -19,7 +19,7 @@ CHAT_TEMPLATE = (
 )
 # Prime, so that no number of ranks divides it.
 VOCABULARY = 263
-_SIZES = {
+SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -28,7 +28,6 @@ _SIZES = {
     "num_key_value_heads": 2,
     "head_dim": 8,
     "max_position_embeddings": 256,
-    "tie_word_embeddings": True,
     "initializer_range": 0.1,
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True}
@@ -42,15 +41,21 @@ SPECIAL_PATHS = {
 }
 # On some CPUs bitsandbytes' own layer is wrong unless each row is a whole number of blocks.
 WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
+BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
 WORDS = ["pod", "node", "save", "step", "loss", "rank", "a", "the", "naïve", "数"]
+
+
+def byte_level(symbols):
+    """A tokenizer without merges, whose ids are the symbols' places."""
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
 
 
 def byte_tokenizer(template=CHAT_TEMPLATE):
     """A token for each byte."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer = byte_level(BYTES)
     tokenizer.add_special_tokens(["<|start|>", "<|end|>"])
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<|end|>", pad_token="<|end|>", chat_template=template
@@ -60,7 +65,8 @@ def byte_tokenizer(template=CHAT_TEMPLATE):
 def save_tiny_model(folder, family="llama", dtype=torch.float32, template=CHAT_TEMPLATE, seed=0, **config):
     tokenizer = byte_tokenizer(template)
     tokens = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": tokenizer.eos_token_id}
-    settings = {name: value for name, value in {**_SIZES, **config}.items() if value is not None}
+    given = SIZES | {"tie_word_embeddings": True} | config
+    settings = {name: value for name, value in given.items() if value is not None}
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings, **tokens))
     for weight in model.parameters():
