@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from PIL import Image
 
-from finetune_worker.commands.serve import open_models
+from finetune_worker.commands.served_models import open_models
 from finetune_worker.commands.served_source import ServeOptions, find_source
 from tests.support.media_rows import picture, picture_bytes, sound_bytes
 from tests.support.models import CHAT_TEMPLATE

@@ -9,7 +9,7 @@ import pytest
 import torch
 from aiohttp.test_utils import TestServer
 
-from finetune_worker.commands.serve import open_models
+from finetune_worker.commands.served_models import open_models
 from finetune_worker.serving.api import application
 from tests.support.media_inputs import stock_inputs
 from tests.support.media_rows import media_part

@@ -17,7 +17,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from finetune_worker.commands.export import ExportOptions, WrongArgument, export_run
-from finetune_worker.commands.serve import ServeOptions, open_models, serve
+from finetune_worker.commands.serve import serve
+from finetune_worker.commands.served_models import open_models
+from finetune_worker.commands.served_source import ServeOptions
 from finetune_worker.common.errors import InvalidModel
 from finetune_worker.inference.loading import load_model, model_spec_of
 from finetune_worker.models import hub
@@ -242,7 +244,7 @@ def test_a_signal_ends_it_while_it_loads_and_while_it_serves(tiny_model, monkeyp
     assert answers[0].usage.completion_tokens == 2
     assert "sampler" not in [thread.name for thread in threading.enumerate()]
 
-    monkeypatch.setattr("finetune_worker.commands.serve.load_model", lambda *_: signal.raise_signal(number))
+    monkeypatch.setattr("finetune_worker.commands.served_models.load_model", lambda *_: signal.raise_signal(number))
     serve(str(tiny_model()), port=0, on_ready=lambda *_: pytest.fail("It went on."))
 
 

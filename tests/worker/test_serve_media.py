@@ -15,7 +15,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor
 
 from finetune_worker.commands.chat import open_base
-from finetune_worker.commands.serve import ServeOptions, open_models
+from finetune_worker.commands.served_models import open_models
+from finetune_worker.commands.served_source import ServeOptions
 from finetune_worker.inference import decoder, media_forward, slotted_decoder, static_batch
 from finetune_worker.inference.base import PromptMedia, TokenRequest, complete
 from finetune_worker.inference.batching import BatchingSampler

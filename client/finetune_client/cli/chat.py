@@ -54,7 +54,7 @@ def chat(
     with served.using_the_worker("Chatting with a model"), ExitStack() as stack:
         from finetune_client.cli.chat_session import Conversation, talk
         from finetune_worker.commands.chat import open_base, serve_privately
-        from finetune_worker.commands.serve import open_models
+        from finetune_worker.commands.served_models import open_models
 
         wanted = served.serve_options(step, best, (model, adapter, audio_encoder), dtype, trust_remote_code)
         location, options = stack.enter_context(served.brought_here(run_or_model, job, bool(local), wanted))

@@ -16,13 +16,15 @@ from finetune_client.episodes.connection import connected
 from finetune_client.episodes.gateway import Gateway
 from finetune_client.episodes.lease_table import Held, LeaseTable, Want
 from finetune_client.errors import ConnectionLost, JobFailed, StorageError
-from finetune_worker.episodes.message_socket import allow_many_connections
+from finetune_worker.common.sockets import raise_open_file_limit
 
 T = TypeVar("T")
 
 _POLL_SECONDS, _RETRY_SECONDS = 0.1, 0.5
 # A status names a dead attempt's port for a moment, so only trouble that lasts this long is worth a line.
 _PATIENCE_SECONDS = 15
+# Each call under way takes two file descriptors. macOS may refuse a process more than these.
+_OPEN_FILES = 10_240
 # Once the user's loop has ended, an episode goes back when it has not called the model for this long.
 _IDLE_SECONDS = 3
 
@@ -38,7 +40,7 @@ class Session:
         self._loop, self._lock = asyncio.new_event_loop(), threading.Lock()
         self._asked: set[concurrent.futures.Future[Any]] = set()
         self._said = ""
-        allow_many_connections()
+        raise_open_file_limit(_OPEN_FILES)
         threading.Thread(target=self._run, name=f"episodes of {job.name}", daemon=True).start()
         threading.Thread(target=self._follow, name=f"status of {job.name}", daemon=True).start()
 

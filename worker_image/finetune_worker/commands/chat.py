@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 from finetune_api.spec import Spec
 from finetune_worker.commands.export import WrongArgument, base_model
-from finetune_worker.commands.serve import BASE, open_models
+from finetune_worker.commands.served_models import BASE, open_models
 from finetune_worker.commands.served_source import ServedSource, ServeOptions
 from finetune_worker.rollout.event_loop import EventLoop, listen
 from finetune_worker.run import identity

@@ -14,8 +14,9 @@ from aiohttp import web
 from finetune_api import episode_leases as leases
 from finetune_api.messages import Outcome
 from finetune_worker.common.launch import Launch
+from finetune_worker.common.sockets import raise_open_file_limit
 from finetune_worker.episodes.external_script import Script, StrayCall
-from finetune_worker.episodes.message_socket import MessageSocket, allow_many_connections
+from finetune_worker.episodes.message_socket import MessageSocket
 from finetune_worker.rollout.calls import AgentSeat
 from finetune_worker.storage.store import Store
 
@@ -40,7 +41,7 @@ class ExternalAgents:
         # Stray calls come first, since each holds up an agent that has already begun.
         self._seats: asyncio.PriorityQueue[tuple[bool, int, Script | StrayCall]] = asyncio.PriorityQueue()
         self._arrivals, self._on_offer = itertools.count(), 0
-        allow_many_connections()
+        raise_open_file_limit()
 
     def add_routes(self, application: web.Application) -> None:
         application.router.add_get(leases.ROUTE, self._serve)

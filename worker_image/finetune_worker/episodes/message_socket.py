@@ -8,9 +8,6 @@ from aiohttp import ClientWebSocketResponse, WSMsgType, web
 
 from finetune_api.episode_leases import Message, decode
 
-# Each call under way takes two file descriptors at either end, and many systems start a process with 256 or 1,024.
-_OPEN_FILES = 10_240
-
 
 class MessageSocket:
     def __init__(self, socket: web.WebSocketResponse | ClientWebSocketResponse) -> None:
@@ -37,13 +34,3 @@ class MessageSocket:
         with suppress(ConnectionError):
             while True:
                 await self._socket.send_str(await self._outbox.get())
-
-
-def allow_many_connections() -> None:
-    # Windows has no such limit, and a sandbox may forbid changing it.
-    with suppress(ImportError, OSError, ValueError):
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < _OPEN_FILES:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES if hard < 0 else min(hard, _OPEN_FILES), hard))
