@@ -6,10 +6,12 @@ import json
 import random
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow.parquet import write_table
 
 from finetune_api.what import Source
 from finetune_worker.common.errors import InvalidData
@@ -218,6 +220,59 @@ def test_a_text_that_only_names_where_it_is_from_stays_text_with_a_warning(read)
     assert "set columns: {image: image_url}" in read.warnings[0]
 
 
+PLAIN = {"prompt": "Hm?", "completion": "So."}
+MAP_PICTURES = "the column scan is left out. To train on its pictures, set columns: {image: scan}."
+MAP_CLIPS = "the column scan is left out. To train on its clips, set columns: {audio: scan}."
+UNREAD = [
+    *((f"a.{kind}", cell, MAP_PICTURES) for kind in ("jsonl", "csv", "parquet") for cell in (BOTH[0], BOTH, CAT_URL)),
+    *(("a.parquet", cell, MAP_PICTURES) for cell in (CAT, [DOG], {"bytes": CAT, "path": None})),
+    ("a.parquet", {"bytes": BARK, "path": "1"}, MAP_CLIPS),
+    ("a.parquet", {"array": [0.5, 0.1], "sampling_rate": 8000}, MAP_CLIPS),
+    ("a.jsonl", encoded(BARK), MAP_CLIPS),
+    ("a.jsonl", "a.mp4", "the column scan is left out, since video is not trained."),
+]
+
+
+@pytest.mark.parametrize(("name", "cell", "warning"), UNREAD, ids=range(len(UNREAD)))
+def test_files_under_any_other_name_leave_a_job_of_text_with_a_warning_whose_advice_works(read, name, cell, warning):
+    rows = [PLAIN | {"scan": each} for each in (None, cell, cell)]
+    assert read(*rows, name=name) == ["Hm? | So."] * 3
+    assert read.warnings == [f"data/{name}, line {3 if name == 'a.csv' else 2}: {warning}"]
+    if kind := {MAP_PICTURES: "image", MAP_CLIPS: "audio"}.get(warning):
+        assert (read(*rows, name=name, columns={kind: "scan"})[1][0], read.warnings) == ("(", [])
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_further_file_is_named_and_another_name_of_the_rows_own_is_not(read, name):
+    row = PLAIN | {"image": BOTH[0], "id": "cat.png", "site": "abc.net.au", "image_2": BOTH[1]}
+    assert read(row, name=name) == ["(cat)Hm? | So."]
+    assert [each.partition("line 1: ")[2] for each in read.warnings] == [
+        "the column image_2 is left out. To train on its pictures, list them with the others in a column images."
+    ]
+
+
+def test_a_method_that_samples_says_that_the_model_does_not_get_such_files(read):
+    read({"prompt": "Hm?", "scan": CAT, "photo": BOTH[0]}, name="a.parquet", method="grpo")
+    assert [each.partition("line 1: ")[2] for each in read.warnings] == [
+        f"the model does not get the column {name}, because this method takes only text." for name in ("scan", "photo")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("method", "column"),
+    [
+        ("grpo", pa.array([[(1, "one")]], pa.map_(pa.int8(), pa.string()))),
+        ("sft", pa.array([{"note": "a", "at": 2**62}], pa.struct({"note": pa.string(), "at": pa.timestamp("ms")}))),
+        ("sft", pa.array([b"\xff\xfe"], pa.binary()).view(pa.string())),
+    ],
+    ids=["numbers as keys", "no date", "no text"],
+)
+def test_looking_for_files_does_not_stumble_over_a_column_that_nothing_needs(read, column, method):
+    write_table(pa.Table.from_pylist([PLAIN]).append_column("other", column), content := io.BytesIO())
+    (row,) = read(name="a.parquet", content=content.getvalue(), method=method)
+    assert (row[:5], read.warnings) == ("Hm? |", [])
+
+
 def test_what_would_cut_or_resize_a_file_is_named(read):
     read({"audio": "bark.wav", "offset": 1.5, "text": "So."}, chat([BLANK | {"path": BOTH[0], "max_pixels": 9}], "So."))
     assert ["the column offset is left out" in read.warnings[0], "max_pixels" in read.warnings[1]] == [True] * 2
@@ -250,6 +305,28 @@ def test_the_answers_of_a_pair_share_their_prompts_picture(read, form):
     assert (read(PAIRS[form], method="dpo"), read.warnings) == (["(cat)What? | Cat. > (cat)What? | Dog."], [])
     (examples := reader(format="preference")).read(json.loads(json.dumps(PAIRS[form])))
     assert len(examples.media) == 1
+
+
+UNSEEN = [{"role": "user", "content": "What?"}]
+
+
+@pytest.mark.parametrize(
+    ("method", "row"),
+    [("dpo", {"chosen": UNSEEN + GOOD, "rejected": UNSEEN + BAD}), ("kto", {"completion": UNSEEN + GOOD, "label": 1})],
+)
+def test_a_picture_that_only_an_ignored_prompt_has_is_named(read, method, row):
+    video = [{"role": "user", "content": [{"type": "video", "path": "a.mp4"}, ASK]}]
+    alone = read(row, method=method)
+    assert read(*(row | {"prompt": prompt} for prompt in (ASKED, json.dumps(ASKED), video)), method=method) == alone * 3
+    picture, other = read.warnings
+    assert "line 1 and 1 more: the column prompt is left out" in picture
+    assert ("Its picture is nowhere else" in picture, "video is not trained" in other) == (True, True)
+
+
+def test_an_ignored_prompt_may_repeat_a_picture_that_the_row_has(read):
+    rows = [PAIRS["whole conversations"], {"chosen": UNSEEN + GOOD, "rejected": UNSEEN + BAD, "images": BOTH[:1]}]
+    found = read(*(row | {"prompt": ASKED} for row in rows), method="dpo")
+    assert (found, read.warnings) == (["(cat)What? | Cat. > (cat)What? | Dog."] * 2, [])
 
 
 def test_the_rejected_answer_may_see_another_picture(read):

@@ -1,6 +1,7 @@
 """Decodes a Parquet file into batches that are small enough to turn into Python's values."""
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,6 +56,11 @@ def batches(
                 items = sum(_least_size(column, with_texts=False) for column in row.columns)
                 size = _BYTES_PER_CHARACTER * (sum(map(_least_size, row.columns)) - items)
                 yield _compact(row) if items <= limits.characters and size <= limits.bytes_with_files else None
+
+
+def first_rows(path: Path, wanted: list[str], limits: Limits, count: int) -> Iterator[Any]:
+    """Yields a batch for each of the first rows."""
+    return islice(batches(path, wanted, [], limits, 0, 1), count)
 
 
 def _open(path: Path) -> Any:

@@ -1,7 +1,9 @@
 """Reads Parquet. A row's number, counted from 1, stands for its line in messages."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ from finetune_worker.data import column_use, formats
 from finetune_worker.data.decoders.process import OverLimit, Undecodable
 from finetune_worker.data.files.opening import OpenFile
 from finetune_worker.data.files.records import BadFile, Record, over_memory
+from finetune_worker.data.formats import media_columns
+from finetune_worker.data.formats.unread_media import UnreadMedia
 from finetune_worker.data.row_size import MAX_ROW_CHARACTERS, MAX_ROW_WITH_MEDIA, too_large
 from finetune_worker.data.rows import BadRow
 from finetune_worker.data.warnings import DataWarnings
@@ -20,6 +24,8 @@ SUFFIXES = (".parquet",)
 MAX_ROWS, ROWS_PER_BYTE = 2**20, 100
 MAX_DECODED_BYTES, DECODED_PER_BYTE = 2**28, 10_000
 _ROWS_PER_BATCH, _ROWS_WITH_FILES = 64, 8
+# Of a column that is not read, so many rows are looked at for pictures and clips, if its type could hold one.
+_SAMPLED_ROWS, _MAY_HOLD_FILE = 16, re.compile("string|binary|sampling_rate")
 _REPEATS = "Save each row once, and set the source's `repeat`."
 
 
@@ -29,7 +35,7 @@ def read(file: OpenFile, source: Source, warnings: DataWarnings) -> Iterator[Rec
     line = 0
     try:
         with file.unpacked() as path:
-            for line, row in enumerate(_rows(file, path, source), start=1):
+            for line, row in enumerate(_rows(file, path, source, warnings), start=1):
                 yield Record(line, row)
     except OverLimit:
         advice = "Shorten the rows that are too large, or save the file with smaller row groups."
@@ -40,7 +46,7 @@ def read(file: OpenFile, source: Source, warnings: DataWarnings) -> Iterator[Rec
         raise BadFile(line + 1, problem) from None
 
 
-def _rows(file: OpenFile, path: Path, source: Source) -> Iterator[dict[str, Any] | BadRow]:
+def _rows(file: OpenFile, path: Path, source: Source, warnings: DataWarnings) -> Iterator[dict[str, Any] | BadRow]:
     # The process that ranks are forked from should not load Arrow's Parquet reader.
     from finetune_worker.data.decoders import parquet_batches
     from finetune_worker.data.files.parquet_cells import batch_rows
@@ -61,6 +67,10 @@ def _rows(file: OpenFile, path: Path, source: Source) -> Iterator[dict[str, Any]
     probed = [name for name in names if name not in wanted and column_use.is_media(name)]
     if twice := [name for name, count in Counter([*wanted, *probed]).items() if count > 1]:
         raise BadFile(1, f"the file has the column {twice[0]!r} twice. Rename one.")
+    unread_media, kinds = UnreadMedia(source, warnings), media_columns.kinds_among(wanted, source)
+    for line, cells in _sample(file, path, columns, without={*wanted, *probed}):
+        warnings.line, warnings.item = line, None
+        unread_media.check(cells, (), kinds)
     unread, done, decoded = dict.fromkeys(names, NotImplemented), 0, 0
     # Rows that are too large to decode together may still be read, or refused and skipped, one at a time.
     for at_once in (_ROWS_WITH_FILES if has_files else _ROWS_PER_BATCH, 1):
@@ -79,3 +89,22 @@ def _rows(file: OpenFile, path: Path, source: Source) -> Iterator[dict[str, Any]
         except OverLimit:
             if at_once == 1:
                 raise
+
+
+def _sample(
+    file: OpenFile, path: Path, columns: list[tuple[str, str]], without: set[str]
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields the first rows' numbers and cells. The job does not need these columns, so no fault of theirs stops it."""
+    import pyarrow as pa
+
+    from finetune_worker.data.decoders import parquet_batches
+    from finetune_worker.data.files.parquet_cells import batch_rows
+
+    without = without | {name for name, count in Counter(name for name, _ in columns).items() if count > 1}
+    if not (names := [name for name, kind in columns if name not in without and _MAY_HOLD_FILE.search(kind)]):
+        return
+    limits = parquet_batches.Limits(MAX_ROW_CHARACTERS, MAX_ROW_WITH_MEDIA)
+    with suppress(OverLimit, Undecodable, pa.ArrowException, OverflowError, ValueError):
+        for line, batch in enumerate(file.decode(parquet_batches.first_rows, path, names, limits, _SAMPLED_ROWS), 1):
+            rows = batch_rows(batch, names, [], names, {}) if batch else ()
+            yield from ((line, row) for row in rows if isinstance(row, dict))

@@ -39,6 +39,7 @@ from finetune_worker.data.formats import (
 )
 from finetune_worker.data.formats.media_columns import Found, MediaColumns
 from finetune_worker.data.formats.row_media import RowMedia
+from finetune_worker.data.formats.unread_media import UnreadMedia
 from finetune_worker.data.media.items import Media
 from finetune_worker.data.media.locating import MediaFiles, Reader
 from finetune_worker.data.row_size import MAX_ROW_CHARACTERS, TOO_LARGE, LargeRecord
@@ -107,6 +108,7 @@ class ExampleReader:
         self._never_seen = self._in_templates - source.columns.keys()
         self._media_columns = MediaColumns(source, self._in_templates)
         self._unseen_media = set(media_columns.names_in_file(source))
+        self._unread_media = UnreadMedia(source, warnings)
 
     def read(self, record: dict[str, Any]) -> Example:
         source, warnings, self.media = self._source, self._warnings, []
@@ -126,7 +128,9 @@ class ExampleReader:
                 )
         offered = () if module is text else ("system", "tools")
         if module is not task:
-            foreign_columns.check(columns, self._used(columns), offered, goes_to_rewards=module is prompt)
+            used = self._used(columns)
+            foreign_columns.check(columns, used, offered, goes_to_rewards=module is prompt)
+            self._unread_media.check(record, used, [item.kind for item in self.media])
         return _as_passage(example, record) if rendered and isinstance(example, Text) else example
 
     def finish(self) -> None:

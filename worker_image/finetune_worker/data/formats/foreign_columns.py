@@ -54,6 +54,7 @@ _LEFT_OUT = {
 }
 # Only so many warnings are shown, so the columns that matter most come first.
 _RANKS = {name: rank for rank, name in enumerate([*sorted(MEDIA), *sorted(JUDGED), *_CONTENT, *_LEFT_OUT])}
+NAMES = frozenset(_RANKS)
 _ADVICE = "Remove the column or such rows"
 
 

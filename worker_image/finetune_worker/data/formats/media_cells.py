@@ -153,4 +153,6 @@ def _as_wav(array: Any, rate: object, where: str) -> bytes:
 
 
 def _squeezed(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {key.replace("_", ""): value for key, value in normalize_keys(dict(fields)).items()}
+    # The keys of a map in Parquet may be numbers.
+    named = {key: value for key, value in fields.items() if isinstance(key, str)}
+    return {key.replace("_", ""): value for key, value in normalize_keys(named).items()}

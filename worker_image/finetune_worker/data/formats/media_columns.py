@@ -62,7 +62,7 @@ class MediaColumns:
                 found.ours[kind] = _filled_one(columns, found.ours.get(kind), name)
         for name in filter(OTHER_NAMES.__contains__, names):
             other = OTHER_NAMES[name] or media_cells.kind_of_cell(columns.peek(name))
-            if other and other != "video" and other not in found.ours and _is_file(columns.peek(name)):
+            if other and other != "video" and other not in found.ours and may_be_file(columns.peek(name)):
                 found.others.setdefault(other, name)
         return found if found.ours or found.others or not REJECTED.keys().isdisjoint(names) else None
 
@@ -70,7 +70,7 @@ class MediaColumns:
 def refuse_video(columns: Columns) -> None:
     """This is for a row that is plainly about its file. In another, such a path may only say where a text is from."""
     for name in map(folded, columns.record):
-        if name in VIDEO_NAMES and _is_file(columns.peek(name)):
+        if name in VIDEO_NAMES and may_be_file(columns.peek(name)):
             raise media_cells.no_video(f"the column {name}")
         if name in OTHER_NAMES and media_cells.kind_of_cell(columns.peek(name)) == "video":
             raise media_cells.no_video(f"the column {name}")
@@ -91,11 +91,9 @@ def of_rejected(columns: Columns) -> dict[MediaKind, list[Reference]]:
     return references(columns, {kind: name for name, kind in REJECTED.items() if not is_empty(columns.peek(name))})
 
 
-def warn_of_unused(columns: Columns, names: dict[MediaKind, str]) -> None:
-    for kind, name in names.items():
-        columns.warnings.add(
-            f"the column {name} is left out. To train on its {NOUNS[kind]}s, set columns: {{{kind}: {name}}}"
-        )
+def kinds_among(names: Collection[str], source: Source) -> set[MediaKind]:
+    """Returns the kinds for which a table with these columns has one of ours, or the source maps or builds one."""
+    return {NAMES[name] for name in (*map(folded, names), *source.columns, *source.templates) if name in NAMES}
 
 
 def names_in_file(source: Source) -> list[str]:
@@ -111,7 +109,7 @@ def require_mapped(columns: Columns) -> None:
             )
 
 
-def _is_file(value: object) -> bool:
+def may_be_file(value: object) -> bool:
     return not is_empty(value) and as_number(value) is None
 
 

@@ -1,8 +1,7 @@
 """The `preference` format: a prompt in any of its forms, a chosen answer and a rejected one."""
 
 from finetune_worker.data.columns import Columns
-from finetune_worker.data.embedded import turns_or_text
-from finetune_worker.data.formats import bedrock, gemini, messages
+from finetune_worker.data.formats import bedrock, gemini, messages, repeated_prompt
 from finetune_worker.data.formats.conversation import read_answer, read_messages
 from finetune_worker.data.formats.prompt import context_of
 from finetune_worker.data.formats.prompt_completion import text_or_messages, with_mapped_columns
@@ -35,8 +34,7 @@ def read(columns: Columns) -> PreferencePair:
         if not (answer.strip() if isinstance(answer, str) else answer):
             raise BadRow(f"the {name} answer is empty")
     if isinstance(chosen, list) and isinstance(rejected, list) and chosen[0]["role"] != "assistant":
-        # Both columns hold the whole conversation, so a prompt column beside them should only repeat a part of it.
-        _warn_of_another_prompt(columns, chosen)
+        repeated_prompt.warn_if_lost(columns, chosen, "chosen and rejected are whole conversations")
         last = min(len(chosen), len(rejected)) - 1
         shared = next((index for index in range(last) if chosen[index] != rejected[index]), last)
         context = with_mapped_columns(columns, chosen[:shared])
@@ -51,17 +49,6 @@ def read(columns: Columns) -> PreferencePair:
     if any(isinstance(answer, list) and answer[0]["role"] != "assistant" for answer in (chosen, rejected)):
         raise BadRow("chosen and rejected should differ first in an assistant's turn, as answers to one prompt do")
     return PreferencePair(with_answer(context, chosen), with_answer(context, rejected))
-
-
-def _warn_of_another_prompt(columns: Columns, conversation: list[Message]) -> None:
-    prompt = turns_or_text(columns.peek("prompt"))
-    turns = prompt if isinstance(prompt, list) else [{"content": prompt}]
-    texts = [turn.get("content", turn.get("value")) for turn in turns if isinstance(turn, dict)]
-    said = "\n".join(message["content"] for message in conversation)
-    if any(isinstance(text, str) and text.strip() not in said for text in texts):
-        columns.warnings.add(
-            "the column prompt is left out, since chosen and rejected are whole conversations, but they lack some of it"
-        )
 
 
 def _context_and_answers(columns: Columns) -> tuple[Chat | str | None, Answer, Answer]:

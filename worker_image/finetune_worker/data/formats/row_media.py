@@ -24,7 +24,6 @@ from finetune_worker.data.rows import (
     Message,
     PreferencePair,
     Prompt,
-    Text,
     exchange,
 )
 
@@ -54,16 +53,11 @@ class RowMedia:
                 return PreferencePair(chosen, self._with_marks(example.rejected, given))
             case Prompt():
                 self._refuse_in_prompt(example)
-            case Text() if self._columns.source.format != "text":
-                media_columns.warn_of_unused(self._columns, self._found.others)
         return example
 
     def _given(self, example: Chat | Completion) -> Given:
         messages, others = _messages(example), self._found.others
         placed = {kind: name for kind, name in others.items() if placeholders.has_place(messages, kind, self._slots)}
-        inside = {each.kind for each in self._slots.references}
-        unused = {kind: name for kind, name in others.items() if kind not in placed and kind not in inside}
-        media_columns.warn_of_unused(self._columns, unused)
         return media_columns.references(self._columns, self._found.ours | placed)
 
     def _with_marks(self, example: Chat | Completion, given: Given) -> Chat | Completion:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from finetune_worker.data.columns import Columns, as_number, folded
-from finetune_worker.data.formats import alpaca, messages, sharegpt
+from finetune_worker.data.formats import alpaca, messages, repeated_prompt, sharegpt
 from finetune_worker.data.formats.prompt import context_of
 from finetune_worker.data.formats.prompt_completion import text_or_messages
 from finetune_worker.data.rows import AnnotatedAnswer, BadRow, Chat, Completion, with_answer
@@ -35,6 +35,7 @@ def _answer(columns: Columns) -> Chat | Completion:
     if not (answer.strip() if isinstance(answer, str) else answer):
         raise BadRow(f"the {column} is empty, so there is no answer for the label to rate")
     if isinstance(answer, list) and answer[0]["role"] != "assistant":
+        repeated_prompt.warn_if_lost(columns, answer, f"the {column} is a whole conversation")
         return _last_answer(Chat(answer))
     if column == "output" and "instruction" in columns:
         return with_answer(alpaca.context_of(columns), answer)
