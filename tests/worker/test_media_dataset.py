@@ -13,7 +13,8 @@ from finetune_api.what import Source
 from finetune_worker.common.errors import InvalidData
 from finetune_worker.data.dataset import Dataset, copy_dataset, held_out, verified_summary
 from finetune_worker.data.held_out_prompts import read_prompts, write_prompts
-from finetune_worker.data.media.footprint import key_of
+from finetune_worker.data.media.footprint import Footprint, key_of
+from finetune_worker.data.media.processor import MediaProcessor
 from finetune_worker.data.media.readable import without_files
 from finetune_worker.data.media.store import MediaStore, file_names, writing_media
 from finetune_worker.storage.folder_store import FolderStore
@@ -39,7 +40,8 @@ def test_each_file_is_kept_once_and_only_if_a_row_that_is_kept_has_it(read, llav
     ]
     dataset = read(llava, rows, maxLength=60, overlong="skip", train=[{"path": "train.jsonl", "repeat": 2}])
     media, kept = read.summary.media, [picture_bytes(0), picture_bytes(1)]
-    assert (media.count, media.file_size) == (2, sum(map(len, kept)))
+    assert (media.count, len(dataset.media)) == (2, 2)
+    assert 0 < media.file_size - sum(map(len, kept)) < 500
     assert (media.spans, media.tokens, media.kinds) == (6, 24, ["image"])
     assert media.sequence_values == 2 * 3 * 16 * 16
     assert media.largest["image"].shapes == {"pixel_values": [1, 3, 16, 16]}
@@ -51,11 +53,14 @@ def test_each_file_is_kept_once_and_only_if_a_row_that_is_kept_has_it(read, llav
 def test_the_store_finds_every_file_among_many(tmp_path):
     draw, store = random.Random(0), FolderStore(tmp_path)
     contents = [draw.randbytes(draw.randint(1, 9)) for _ in range(5000)]
+    items = [Footprint("image", key_of(each), each.hex(), np.array(list(each), np.int32), {}, {}) for each in contents]
     with writing_media(store, "key") as writer:
-        new = [writer.add(key_of(content), content) for content in contents]
+        new = list(map(writer.add, items, contents))
     found = MediaStore(store, "key")
     assert sum(new) == len(found) == len(set(contents)) < len(contents)
     assert [found.read(key_of(content)) for content in contents] == contents
+    stored = [found.footprint(item.key) for item in items]
+    assert [(each.text, each.ids.tolist()) for each in stored] == [(each.hex(), list(each)) for each in contents]
     for absent in ("0" * 32, "f" * 32):
         with pytest.raises(KeyError):
             found.read(absent)
@@ -151,6 +156,30 @@ def test_a_held_out_caption_keeps_its_path_and_not_a_file_in_base64(read, llava)
         ("<image>", "Dots", cells[0]),
         ("<image>", "Dots", None),
     ]
+
+
+@pytest.mark.parametrize("family", ["idefics3", "gemma3"])
+def test_the_held_out_prompts_are_made_without_decoding_the_stored_files_again(
+    read, tiny_media_model, monkeypatch, family
+):
+    broken = read.file("broken.png", picture_bytes(0)[:60])
+    rows = [turns([broken], "x"), *(turns([read.picture(number), text("What?")], "Dots") for number in range(8))]
+    read(tiny_media_model(family), rows, evalFraction=0.5, invalidRows="skip")
+    measured, measure = [], MediaProcessor.measure
+    monkeypatch.setattr(MediaProcessor, "measure", lambda *given: measured.append(given[2]) or measure(*given))
+    assert [(each.ids + each.expected_ids, each.media) for each in read.prompts()] == [
+        (sequence.ids.tolist(), sequence.media) for (sequence,) in held_out(read.store, read.key, read.summary)
+    ]
+    assert measured == [picture_bytes(0)[:60]]
+
+
+def test_a_held_out_row_whose_last_picture_is_cut_off_is_named_for_that_and_not_as_changed(read, llava):
+    row = turns([read.picture(0)], "a", [text("far too long " * 9), read.picture(1)], "b")
+    read(llava, [turns("Hi", "Ho")], held_out=[row], maxLength=60, overlong="truncate")
+    with pytest.raises(
+        InvalidData, match=r"^eval.jsonl, line 1: truncation cuts off a picture .* Raise data.maxLength"
+    ):
+        read.prompts()
 
 
 def test_no_form_of_a_file_inside_a_row_stays_in_its_columns():

@@ -251,6 +251,10 @@ def test_a_clip_past_what_the_processor_would_keep_is_refused(read, tiny_media_m
     assert read.summary.media.largest["audio"].tokens == 50
     with pytest.raises(InvalidData, match=r"line 1: clip 1 lasts 2\.50 seconds, and the model's limit is 2\..* Cut it"):
         read(folder, [row(2.5)])
+    # Decoding this file would show that it has nothing after its header.
+    header = read.file("long.flac", sound_bytes(0, 3, rate=8000, format="FLAC")[:200], "audio")
+    with pytest.raises(InvalidData, match=r"line 1: clip 1 lasts 3\.00 seconds, and the model's limit is 2\."):
+        read(folder, [turns([header], "Tone")])
     with pytest.raises(InvalidData, match="line 1: clip 1 is so short that the model has no token for it"):
         read(folder, [row(0.005)])
 

@@ -20,7 +20,8 @@ def name_process(name: str) -> None:
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0))
+    # `finetune check` may run on a laptop that has no affinity.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # A container sees all the node's cores, and is throttled if it runs more threads than its quota.
     with suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()

@@ -20,7 +20,9 @@ from finetune_worker.data.dataset import Dataset
 from finetune_worker.data.discovery import FoundSource
 from finetune_worker.data.embedded import TypedNumber, turns_or_text
 from finetune_worker.data.formats import ExampleReader, for_method
+from finetune_worker.data.media.file_kinds import NOUNS
 from finetune_worker.data.media.items import MediaSpan
+from finetune_worker.data.media.loading import MediaLoader
 from finetune_worker.data.media.readable import with_placeholders, without_files
 from finetune_worker.data.rows import (
     AnnotatedAnswer,
@@ -72,12 +74,13 @@ class PromptReader(SourceReader):
 
     def prompts(self, sources: list[FoundSource], held_out: Dataset) -> list[HeldOutPrompt]:
         """Returns a prompt for each held-out row, in their order."""
+        self._loader = MediaLoader(self._example_tokenizer.processor, held_out.media)
         # The rows of data.eval are the last of those stored, so the training sources need not be read again.
         read = [found for found in sources if found.split == "eval"] or sources
         wanted = None if read is not sources else set(held_out.stored_indices)
         made = [
-            self._prompt(found) if wanted is None or index in wanted else None
-            for index, found in enumerate(chain.from_iterable(map(self._once_for_each_row, read)))
+            self._prompt(found, kept) if wanted is None or index in wanted else None
+            for index, (found, kept) in enumerate(chain.from_iterable(map(self._once_for_each_row, read)))
         ]
         first = held_out.stored_rows - len(made)
         chosen = [made[index - first] if index >= first >= 0 else None for index in held_out.stored_indices]
@@ -92,13 +95,14 @@ class PromptReader(SourceReader):
                 raise DataChanged(f"{prompt.where}: the row's media changed while they were read.")
         return prompts
 
-    def _once_for_each_row(self, found: FoundSource) -> Iterator[FoundSource]:
+    def _once_for_each_row(self, found: FoundSource) -> Iterator[tuple[FoundSource, Row]]:
         # A prompt's row may also be one for sft, and then has its answer where that format has.
         self._as_sft = ExampleReader(found.source.model_copy(update={"format": "auto"}), found.field, DataWarnings())
         self._as_prompt = ExampleReader(for_method(found.source, "grpo"), found.field, DataWarnings())
-        return (found for _ in self.rows(found))
+        return ((found, kept) for kept in self.rows(found))
 
-    def _prompt(self, found: FoundSource) -> HeldOutPrompt:
+    def _prompt(self, found: FoundSource, kept: Row) -> HeldOutPrompt:
+        """`kept` is what truncation has left of the latest row. The prompt is made of the whole row."""
         (record, example, row), where = self._latest, self.warnings.where
         columns = {name: value for name, value in record.items() if value is not NotImplemented}
         if isinstance(example, PreferencePair):
@@ -124,6 +128,7 @@ class PromptReader(SourceReader):
             prompt = with_placeholders(prompt, [item.media.kind for item in self.media])
             columns = without_files(columns, found.source)
         media = tuple(span for span in row[-1].media if span.end <= start)
+        _require_kept(media, kept, where)
         return HeldOutPrompt(where, ids[:start].tolist(), prompt, expected, ids[start:].tolist(), columns, media)
 
     def _prompt_of_task(self, record: dict[str, Any]) -> tuple[Example, Row]:
@@ -153,6 +158,16 @@ class PromptReader(SourceReader):
             if isinstance(example, Chat | Completion):
                 return example, self._example_tokenizer.tokenize(example, DataWarnings())
         return None
+
+
+def _require_kept(media: tuple[MediaSpan, ...], kept: Row, where: str) -> None:
+    """The run folder has only the files that are among a stored row's tokens."""
+    keys = {span.key for sequence in kept for span in sequence.media}
+    if lost := next((span for span in media if span.key not in keys), None):
+        raise InvalidData(
+            f"{where}: truncation cuts off a {NOUNS[lost.kind]} that evaluation.metrics needs for the row's last "
+            "answer. Raise data.maxLength, or set data.overlong: skip."
+        )
 
 
 def _prompt_and_answer(example: Chat | Completion, record: dict[str, Any], source: Source) -> tuple[Any, str | None]:

@@ -83,7 +83,7 @@ def _keep_media(
     keys = {span.key for sequence in row for span in sequence.media}
     used = {item.key: item for item in reversed(loaded) if item.key in keys}
     for item in used.values():
-        if writer.add(item.key, item.content()):
+        if writer.add(item.measured(), item.content()):
             tally.add_item(item.measured())
     if used:
         tally.add_row(index, row, {key: item.measured() for key, item in used.items()})

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from finetune_api.base import digest_of
-from finetune_worker.common.processes import usable_cores
+from finetune_worker.data.media.loading import thread_count
 from finetune_worker.data.media.processor import MediaProcessor
 from finetune_worker.data.media.store import MediaStore
 from finetune_worker.models.loaders import load_processor
@@ -25,16 +25,13 @@ from finetune_worker.trainer.context import AttemptContext
 
 log = logging.getLogger(__name__)
 
-# Threads also wait for storage, so a rank has a few however few its cores are.
-_FEWEST_THREADS, _MOST_THREADS = 2, 8
-
 
 def media_feed(context: AttemptContext, model_spec: ModelSpec, dtype: torch.dtype) -> MediaFeed:
     """Every rank calls this before its engine is built."""
     run, summary = context.run, context.run.data.media
     processor = MediaProcessor(load_processor(model_spec.files))
     encoder = FrozenEncoder(model_spec, dtype, context.group.device) if weights_apart(model_spec.outline) else None
-    threads = min(_MOST_THREADS, max(_FEWEST_THREADS, usable_cores() // context.launch.ranks_on_host))
+    threads = thread_count(context.launch.ranks_on_host)
     if not summary:
         return MediaFeed(processor, processor.kinds, None, threads, encoder)
     cache = _open_cache(context, model_spec, dtype) if encoder else None

@@ -6,7 +6,7 @@ A BadRow from here says what is wrong in words that follow the item's name, such
 import io
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -98,14 +98,19 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray((values.clip(min=0) * (255 / white)).round().astype(np.uint8))
 
 
-def decode_audio(content: bytes, rate: int) -> NDArray[np.float32]:
-    """Returns the mean of the clip's channels, at `rate` samples a second."""
+def decode_audio(
+    content: bytes, rate: int, require_seconds: Callable[[float], None] = lambda _: None
+) -> NDArray[np.float32]:
+    """Returns the mean of the clip's channels, at `rate` samples a second. `require_seconds` may refuse its length."""
     try:
         with soundfile.SoundFile(io.BytesIO(content)) as file:
+            if _has_exact_length(file, content):
+                require_seconds(file.frames / file.samplerate)
             _require_clip_within_limits(file)
             # One read takes all, since soundfile seeks after each, which leaves clicks in an MP3.
             samples, own_rate = file.read(file.frames, dtype="float32", always_2d=True), file.samplerate
             _require_whole(file, len(samples), content)
+            require_seconds(len(samples) / own_rate)
     except soundfile.SoundFileError as error:
         if signatures.is_picture(content):
             raise BadRow("is a picture, and not sound") from None
@@ -118,6 +123,12 @@ def decode_audio(content: bytes, rate: int) -> NDArray[np.float32]:
     if not len(mono := mono if own_rate == rate else soxr.resample(mono, own_rate, rate)):
         raise BadRow("has no sound in it", advice=_REPLACE)
     return mono
+
+
+def _has_exact_length(file: soundfile.SoundFile, content: bytes) -> bool:
+    # Without one of these tags, an MP3's length is only an estimate.
+    is_estimate = file.format == "MP3" and not re.search(rb"\0{8}(Xing|Info)\0\0\0", content[: 2**20])
+    return file.frames != _UNKNOWN_FRAMES and not is_estimate
 
 
 def _require_clip_within_limits(file: soundfile.SoundFile) -> None:
@@ -133,11 +144,9 @@ def _require_clip_within_limits(file: soundfile.SoundFile) -> None:
 def _require_whole(file: soundfile.SoundFile, frames: int, content: bytes) -> None:
     """libsndfile reads what is left of a file that was cut short, and its transcript would teach unspoken words."""
     sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
-    # Without one of these tags, an MP3's length is only an estimate.
-    has_exact_length = file.format != "MP3" or re.search(rb"\0{8}(Xing|Info)\0\0\0", content[: 2**20])
     if (
         (sizes and int(sizes[2]) < 0.99 * int(sizes[1]) and int(sizes[1]) < _STREAMED_BYTES)
-        or (has_exact_length and frames < 0.9 * file.frames)
+        or (frames < 0.9 * file.frames and _has_exact_length(file, content))
         or (file.format == "OGG" and not _ends_with_whole_page(content))
     ):
         raise _damaged()

@@ -1,7 +1,9 @@
 """What a picture or a clip takes up in a sequence, and where its tokens lie there. This module needs no torch."""
 
 import hashlib
+import json
 import math
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -34,6 +36,15 @@ class Footprint:
     def values(self) -> int:
         """How many numbers the encoder gets, as pixels or as a spectrogram."""
         return sum(math.prod(shape) for name, shape in self.shapes.items() if "float" in self.dtypes[name])
+
+    def to_bytes(self) -> bytes:
+        # The text and the ids repeat one token up to thousands of times.
+        return zlib.compress(json.dumps(vars(self) | {"ids": self.ids.tolist()}).encode(), level=1)
+
+    @classmethod
+    def from_bytes(cls, stored: bytes) -> "Footprint":
+        fields = json.loads(zlib.decompress(stored))
+        return cls(**fields | {"ids": np.array(fields["ids"], np.int32)})
 
 
 def stray_placeholder(token: str) -> BadRow:

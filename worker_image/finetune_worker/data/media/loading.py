@@ -1,6 +1,5 @@
 """Reads and measures the pictures and clips of the next rows in threads, while a row is tokenised."""
 
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from finetune_worker.common.errors import DataChanged
+from finetune_worker.common.processes import usable_cores
 from finetune_worker.data.media.file_kinds import MAX_FILE_BYTES
 from finetune_worker.data.media.footprint import Footprint, key_of
 from finetune_worker.data.media.items import Media
@@ -15,9 +15,10 @@ from finetune_worker.data.rows import BadRow
 
 if TYPE_CHECKING:
     from finetune_worker.data.media.processor import MediaProcessor
+    from finetune_worker.data.media.store import MediaStore
 
-# Each may hold a decoded picture, of up to half a gigabyte.
-_MAX_THREADS = 8
+# Threads also wait for storage, so there are a few on any machine. Each may hold a picture of half a gigabyte.
+_FEWEST_THREADS, _MOST_THREADS = 2, 8
 _REMEMBERED_FILES = 1024
 
 
@@ -44,9 +45,9 @@ class LoadedMedia:
         return self.footprint
 
 
-def thread_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(2, min(cores or 1, _MAX_THREADS))
+def thread_count(processes: int = 1) -> int:
+    """Returns how many threads decode in each of the processes that share this machine's cores."""
+    return min(_MOST_THREADS, max(_FEWEST_THREADS, usable_cores() // processes))
 
 
 @contextmanager
@@ -69,8 +70,9 @@ def key_or_nothing(media: Media) -> str:
 class MediaLoader:
     """Any thread may call it. It keeps a fault for the row's turn, so that the first bad row is the one reported."""
 
-    def __init__(self, processor: "MediaProcessor | None") -> None:
-        self._processor = processor
+    def __init__(self, processor: "MediaProcessor | None", stored: "MediaStore | None" = None) -> None:
+        """The items in `stored` have been measured with the same processor, and are not decoded again."""
+        self._processor, self._stored = processor, stored
         # Rows that ask several questions about one picture come together, as a rule.
         self._recent: dict[tuple[str, str], Footprint] = {}
 
@@ -88,6 +90,9 @@ class MediaLoader:
             return LoadedMedia(media, key, None, BadRow(str(problem), private, problem.advice))
 
     def _measure(self, processor: "MediaProcessor", media: Media, key: str, content: bytes) -> Footprint:
+        with suppress(KeyError):
+            if self._stored and (stored := self._stored.footprint(key)).kind == media.kind:
+                return stored
         if (known := self._recent.get((media.kind, key))) is None:
             if len(self._recent) >= _REMEMBERED_FILES:
                 self._recent = {}

@@ -18,12 +18,7 @@ from finetune_worker.data.media import voxtral
 from finetune_worker.data.media.collating import collate
 from finetune_worker.data.media.decoding import decode_audio, decode_image
 from finetune_worker.data.media.file_kinds import NOUNS
-from finetune_worker.data.media.footprint import (
-    Footprint,
-    find_spans,
-    key_of,
-    stray_placeholder,
-)
+from finetune_worker.data.media.footprint import Footprint, find_spans, key_of, stray_placeholder
 from finetune_worker.data.media.items import MediaKind, MediaSpan
 from finetune_worker.data.rows import BadRow
 
@@ -138,11 +133,13 @@ class MediaProcessor:
             raise BadRow(f"cannot be used, since the model takes no {NOUNS[kind]}s", advice="Use a model that does")
         if kind == "image":
             return decode_image(content)
-        clip = decode_audio(content, rate := self._extractor.sampling_rate)
-        if len(clip) > self._window and not self._hears_past_window:
-            problem = f"lasts {len(clip) / rate:,.2f} seconds, and the model's limit is {self._window / rate:g}"
+        return decode_audio(content, self._extractor.sampling_rate, self._require_heard_whole)
+
+    def _require_heard_whole(self, seconds: float) -> None:
+        rate = self._extractor.sampling_rate
+        if round(seconds * rate) > self._window and not self._hears_past_window:
+            problem = f"lasts {seconds:,.2f} seconds, and the model's limit is {self._window / rate:g}"
             raise BadRow(problem, advice="Cut it into shorter clips")
-        return clip
 
     @property
     def _window(self) -> int:

@@ -47,12 +47,12 @@ class SplitForward:
         places, rows = (
             to_device(torch.from_numpy(each), ids.device) for each in self._places(batch, counts, ids.shape[1], packs)
         )
-        # A stand-in has no rows, but stays in the graph, so the backward pass gives its modules gradients of zero.
         arguments: dict[str, Any] = {"input_ids": ids}
         if items and packs and family.attends_both_ways:
             arguments["two_way_blocks"] = TwoWayBlocks(self._blocks(batch), places)
         elif items:
             arguments |= self._token_arguments(batch, packs)
+        # A stand-in has no rows, but stays in the graph, so the backward pass gives its modules gradients of zero.
         with inserting(family, [each.index_select(0, rows) for each in features], places):
             yield arguments
 
