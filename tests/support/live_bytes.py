@@ -27,7 +27,7 @@ from finetune_worker.strategies import ddp, fsdp
 from finetune_worker.strategies.base import Setup
 
 
-class _LiveBytes(TorchDispatchMode):
+class LiveBytes(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.peak = self._total = 0
@@ -93,7 +93,7 @@ def peak_bytes(spec, files, rows, ranks, path, keeps_whole_gradients=False):
         log_prob_model.set_packing(log_prob_model.packs)
         fused_layers.fuse(log_prob_model.model, setup.dtype)
 
-    counter, resize = _LiveBytes(), torch.UntypedStorage.resize_
+    counter, resize = LiveBytes(), torch.UntypedStorage.resize_
     # FSDP frees and refills gathered weights this way, which is no operator.
     torch.UntypedStorage.resize_ = lambda storage, size: (resize(storage, size), counter.count(storage))[0]
     ddp.enable_fast_paths = fsdp.enable_fast_paths = take_path
@@ -108,7 +108,7 @@ def peak_bytes(spec, files, rows, ranks, path, keeps_whole_gradients=False):
     group = SimpleNamespace(rank=0, size=ranks, nodes=1, device=torch.device("cpu"))
     longest = max(len(sequence) for row in rows for sequence in row)
     setup = Setup(spec, group, model_spec.ModelSpec(spec, files), longest, True, keeps_whole_gradients)
-    model = setup.model_spec.meta_model(setup.dtype, setup.checkpoints_activations)
+    model = setup.model_spec.meta_model(setup.dtype, setup.checkpoints_activations, setup.checkpoints_selectively)
     setup.model_spec.meta_model = lambda *_: model
     mesh = fsdp._mesh(setup)
     fsdp._mesh = lambda _: mesh

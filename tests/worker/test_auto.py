@@ -25,6 +25,8 @@ LLAMA = JobSizes(
     hidden=4096,
     vocabulary=128_256,
     activations_per_token=2_621_440,
+    products_per_token=1_376_256,
+    attention_heads=32,
     can_checkpoint=True,
     batch_rows=256,
     mean_row=800,
@@ -50,6 +52,7 @@ def chosen(sizes, gib, device="cuda", ranks=8, step_downs=0, has_bf16=True, **gi
         (WITH_LORA, 140, ("ddp", "none", 16384)),
         (WITH_LORA, 80, ("ddp", "none", 8192)),
         (WITH_LORA, 28, ("fsdp", "none", 2048)),
+        (WITH_LORA, 22, ("fsdp", "selective", 2048)),
         (WITH_LORA, 16, ("fsdp", "full", 8192)),
         (LLAMA, 80, ("fsdp", "none", 4096)),
     ],
@@ -68,6 +71,33 @@ def test_the_fastest_settings_that_fit_are_chosen(sizes, gib, expected):
 def test_sharding_is_preferred_to_checkpointing_only_within_one_node_of_gpus(ranks, expected):
     settings = plan(how.Strategy(), WITH_LORA, ranks, Hardware("cuda", 28 * GIB, "the test")).settings
     assert (settings.type, settings.activation_checkpointing) == expected
+
+
+LONG = replace(WITH_LORA, longest_sequence=262_144, mean_row=200_000, batch_rows=8)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "gib", "given", "degree", "fits"),
+    [
+        (LONG, 140, {}, 1, True),
+        (LONG, 80, {}, 2, True),
+        (LONG, 40, {}, 8, True),
+        (LONG, 80, {"type": "fsdp"}, 1, False),
+        (LONG, 80, {"parallelism": {"context": 4}}, 4, True),
+        (replace(LONG, splitting_obstacle="it is recurrent"), 80, {}, 1, False),
+        (replace(LONG, attention_heads=3), 40, {}, 2, False),
+        (WITH_LORA, 4, {}, 1, False),
+    ],
+)
+def test_auto_splits_sequences_only_if_one_does_not_fit(sizes, gib, given, degree, fits):
+    found = chosen(sizes, gib, **given)
+    assert (found.settings.parallelism.context, found.fits) == (degree, fits)
+
+
+def test_splitting_sequences_is_the_last_step_down():
+    first, second = (chosen(LONG, 140, step_downs=times) for times in (1, 5))
+    assert first.settings.activation_checkpointing == "full"
+    assert (second.settings.parallelism.context, second.settings.activation_checkpointing) == (8, "full")
 
 
 def test_precision_follows_the_device_and_on_a_cpu_the_memory():
@@ -102,7 +132,7 @@ set_by_the_user = st.fixed_dictionaries(
         "type": st.sampled_from(["ddp", "fsdp", "deepspeed", "megatron", "megatron-fsdp"]),
         "precision": st.sampled_from(["fp32", "bf16", "fp16"]),
         "microBatchTokens": st.integers(1, 10**5),
-        "activationCheckpointing": st.sampled_from(["none", "full"]),
+        "activationCheckpointing": st.sampled_from(["none", "selective", "full"]),
     },
 )
 

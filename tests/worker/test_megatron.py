@@ -127,7 +127,8 @@ def test_a_pipeline_stage_with_nothing_to_train(trial_of, offload):
         in_matrix(("qwen3", {"attention_bias": True}), id="attention-bias"),
         in_matrix(with_rope("yarn", factor=4.0, original_max_position_embeddings=64), id="yarn"),
         in_matrix(with_rope("linear", factor=2.0), id="linear-rope"),
-        in_matrix(("qwen2", {"use_sliding_window": True, "sliding_window": 256, "max_window_layers": 0}), id="window"),
+        in_matrix(("qwen2", {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}), id="window"),
+        in_matrix(("llama", {"sliding_window": 12}), id="a-window-that-the-family-ignores"),
     ],
 )
 def test_model_settings(trial_of, model):
@@ -279,13 +280,6 @@ def test_resumes_from_fsdp_and_into_ddp(trial_of, model, lora, ranks, strategy):
         in_matrix(LLAMA, 3, megatron(pipeline=3), "only 2 layers", id="stages"),
         in_matrix(LLAMA, 2, megatron(expert=2), "has no experts", id="dense"),
         in_matrix(MOE, 3, megatron(expert=3), "does not divide the model's 4 experts", id="experts"),
-        first_of_kind(
-            ("qwen2", {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}),
-            1,
-            megatron(),
-            "a sliding_window of 12",
-            id="window",
-        ),
         in_matrix(with_rope("dynamic", factor=2.0), 1, megatron(), "the rope_type dynamic", id="rope"),
         in_matrix(("llama", {"hidden_act": "prelu"}), 1, megatron(), "the hidden_act prelu", id="activation"),
     ],
@@ -299,4 +293,6 @@ def test_refuses_by_name_what_it_cannot_run(trial_of, model, ranks, strategy, me
 def test_refuses_fewer_ranks_than_the_spec_promised(trial_of):
     outcome = trial_of(LLAMA).attempt(2, assignment={"nodes": 1}, strategy=megatron(tensor=2)).outcome
     assert (outcome.kind, outcome.reason) == ("Invalid", "InvalidStrategy")
-    assert "multiple of tensor * pipeline (2) and of expert * pipeline (1), but there are 1" in outcome.message
+    assert (
+        "multiple of tensor * context * pipeline (2) and of expert * pipeline (1), but there are 1" in outcome.message
+    )

@@ -6,6 +6,7 @@ from finetune_worker.data.micro_batches import MicroBatch, micro_batches
 from finetune_worker.data.prefetcher import Step
 from finetune_worker.data.rows import Row
 from finetune_worker.distributed.group import Group
+from finetune_worker.distributed.mesh import Mesh
 from finetune_worker.distributed.precision import DTYPES
 from finetune_worker.distributed.tensor_shards import TensorShard
 from finetune_worker.methods.base import DataReview, Figures, Method, Needs, Objective, Pause, Run
@@ -29,6 +30,7 @@ __all__ = [
     "Group",
     "LossFunction",
     "Measure",
+    "Mesh",
     "Method",
     "MicroBatch",
     "ModelSpec",

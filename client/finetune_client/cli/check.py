@@ -116,7 +116,7 @@ def _as_json(found: "Preview") -> dict[str, Any]:
 
 
 def _forecast_as_json(forecast: "Forecast") -> dict[str, Any]:
-    chosen = {"type", "precision", "micro_batch_tokens", "activation_checkpointing"}
+    chosen = {"type", "precision", "micro_batch_tokens", "activation_checkpointing", "parallelism"}
     return {
         "device": forecast.plan.estimate.device,
         "strategy": forecast.plan.settings.model_dump(include=chosen),

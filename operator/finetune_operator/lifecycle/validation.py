@@ -17,8 +17,8 @@ def indivisible_ranks(job: FineTuneJob, processes_per_node: int) -> str | None:
     if job.spec.strategy.parallelism.divides(ranks := job.spec.workers.nodes * processes_per_node):
         return None
     return (
-        f"The number of ranks is {ranks}, and has to be a multiple of strategy.parallelism's tensor times context times "
-        "pipeline, and of its expert times pipeline. Change the degrees, or workers.nodes or processesPerNode."
+        f"The number of ranks is {ranks}, and has to be a multiple of strategy.parallelism's tensor times context "
+        "times pipeline, and of its expert times pipeline. Change the degrees, or workers.nodes or processesPerNode."
     )
 
 

@@ -35,6 +35,11 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def version_of(tensor: Tensor) -> int:
+    """Returns a number that grows whenever the tensor, or a view of it, is changed in place."""
+    return tensor._version
+
+
 def with_parameters(module: torch.nn.Module, tensors: dict[str, Any]) -> torch.nn.Module:
     """Returns a shallow copy of a module, with these tensors in place of all its own parameters.
 

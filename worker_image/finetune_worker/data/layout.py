@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -18,10 +19,12 @@ class SequenceLayout:
     lengths: tuple[int, ...]
     # The cumulative lengths (cu_seqlens): where each sequence starts if they are concatenated, and where the last ends.
     bounds: Tensor
-    # These are set only if prefixes are shared. `expand_index` maps each token of the concatenated sequences to its
-    # position in the micro-batch, and `deduplicate_index` maps the other way.
+    # These are set only if prefixes are shared or the tokens are in another order. `expand_index` maps each token of
+    # the concatenated sequences to its position in the micro-batch, and `deduplicate_index` maps the other way.
     expand_index: Tensor | None = None
     deduplicate_index: Tensor | None = None
+    # Under context parallelism, the micro-batch's tokens are those of these ranks, one rank's after another's.
+    context_group: dist.ProcessGroup | None = None
 
     @classmethod
     def of(cls, sequences: Sequence[NDArray[np.int32]], share_prefixes: bool = False) -> "SequenceLayout":
@@ -32,6 +35,10 @@ class SequenceLayout:
             if len(deduplicate_index) <= len(expand_index) * (1 - _MIN_SAVING):
                 return cls(lengths, *map(torch.from_numpy, (bounds, expand_index, deduplicate_index)))
         return cls(lengths, torch.from_numpy(bounds))
+
+    def binding(self, window: int | None) -> int | None:
+        """Returns a sliding window, or None if no sequence is long enough for it to hide a token."""
+        return window if window and window < max(self.lengths) else None
 
     def place(self, sequence: int, position: int) -> int:
         """Returns the index in the micro-batch of a sequence's token."""

@@ -61,6 +61,9 @@ class MicroBatch:
     media: tuple[PlacedMedia, ...] = ()
     media_items: Mapping[str, MediaItem] = field(default_factory=dict)
     stand_ins: Mapping[MediaKind, MediaItem] = field(default_factory=dict)
+    # Under context parallelism, the tokens that this rank computes, and where their targets are among `targets`.
+    share: "MicroBatch | None" = None
+    share_places: Tensor | None = None
 
     @classmethod
     def of(
@@ -120,7 +123,8 @@ class MicroBatch:
         )
 
     def to(self, device: torch.device) -> "MicroBatch":
-        return _to_device(replace(self, layout=_to_device(self.layout, device)), device)
+        share = self.share.to(device) if self.share else None
+        return _to_device(replace(self, layout=_to_device(self.layout, device), share=share), device)
 
 
 def _needed_length(sequence: TokenSequence, supervised: NDArray[np.intp]) -> int:

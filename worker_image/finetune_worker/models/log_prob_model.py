@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from finetune_worker.compat.rope import reset_dynamic_rope
 from finetune_worker.compat.transformers_private import attention_implementation
+from finetune_worker.data.context_shares import of_all_targets
 from finetune_worker.data.micro_batches import MicroBatch
 from finetune_worker.models import attention, lm_head
 from finetune_worker.models.logit_transform import UNCHANGED
@@ -29,6 +30,8 @@ class LogProbModel(torch.nn.Module):
         # This runs the micro-batches of a job with pictures or sound.
         self.media: SplitForward | StockForward | None = None
         self.packs = False
+        # Why sequences are not packed, if the probe has found that they cannot be.
+        self.packing_obstacle: str | None = None
         # Without packing, sequences up to this length may share a micro-batch, padded to the longest.
         self.pads_up_to = 0
         # Whether the LM head computes its logits in chunks, and returns log-probabilities in their place.
@@ -58,8 +61,10 @@ class LogProbModel(torch.nn.Module):
     def forward(self, batch: MicroBatch, with_greedy: bool = False) -> Tensor:
         """Returns each target's log-probability. `with_greedy` adds a column that is 1 for the likeliest token."""
         self._logprobs_of = lm_head.token_logprobs_with_greedy if with_greedy else lm_head.token_logprobs
-        logits = self.logits(batch)
-        return logits.squeeze(1) if self.chunks_head else self._target_logprobs(logits, batch.targets)
+        own = batch.share or batch
+        logits = self.logits(own)
+        log_probs = logits.squeeze(1) if self.chunks_head else self._target_logprobs(logits, own.targets)
+        return of_all_targets(log_probs, batch)
 
     def logits(self, batch: MicroBatch) -> Tensor:
         """Returns the model's output for the tokens that predict a target. With `chunks_head`, these are log-probs."""

@@ -24,6 +24,7 @@ from finetune_worker.models.media.freezing import Freezing
 from finetune_worker.models.modules_to_save import lies_in
 from finetune_worker.models.names import adapter_keys, tensor_name
 from finetune_worker.models.saved_adapter import SavedAdapter
+from finetune_worker.models.selective import SelectiveCheckpoints
 from finetune_worker.models.towers import is_for_other_modality, language_model
 from finetune_worker.models.wrapper import Wrapper
 
@@ -113,7 +114,7 @@ class ModelSpec:
         else:
             lora.fill_initial(shard, self.trainable[shard.name], self._seed)
 
-    def meta_model(self, frozen_dtype: torch.dtype, checkpoint_activations: bool) -> Any:
+    def meta_model(self, frozen_dtype: torch.dtype, checkpoint_activations: bool, selectively: bool = False) -> Any:
         """Returns the transformers model with its adapter, and with its parameters on the meta device.
 
         Trainable parameters are fp32. Buffers hold real values, on the CPU.
@@ -131,10 +132,12 @@ class ModelSpec:
             self._quantized = nf4.quantize(model, spared=(*parts.encoder, *parts.projector))
         if checkpoint_activations:
             if not model.supports_gradient_checkpointing:
+                kind = "selective" if selectively else "full"
                 raise InvalidModel(
-                    f"{self.config.model_type} models cannot use strategy.activationCheckpointing: full."
+                    f"{self.config.model_type} models cannot use strategy.activationCheckpointing: {kind}."
                 )
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            policy = {"context_fn": SelectiveCheckpoints()} if selectively else {}
+            model.gradient_checkpointing_enable({"use_reentrant": False, **policy})
             if self.takes_media:
                 # transformers makes every embedding ask for a gradient, which would then run through a frozen encoder.
                 model.disable_input_require_grads()

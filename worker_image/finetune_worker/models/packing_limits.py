@@ -3,8 +3,11 @@
 import sys
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel
 
+from finetune_worker.common.errors import InvalidStrategy
+from finetune_worker.models.model_spec import decoder_layers
 from finetune_worker.models.towers import language_model
 
 # These settings limit what a token sees, other than by a sliding window. Packed attention supports none of them.
@@ -57,3 +60,22 @@ def fixed_rotary_length(model: Any) -> int:
         if any(kind in str(own.get("rope_type")) for kind in ("dynamic", "longrope")):
             lengths += [config.max_position_embeddings, own.get("original_max_position_embeddings") or sys.maxsize]
     return min(lengths)
+
+
+def splitting_obstacle(model: Any, takes_media: bool, longest_sequence: int) -> str | None:
+    """Says why context parallelism cannot split this model's sequences, as far as that is known without running it.
+
+    It needs what packing does: that only attention, which can be replaced, carries anything from token to token.
+    """
+    if takes_media:
+        return "the model takes pictures or sound"
+    layers = torch.nn.ModuleList(decoder_layers(model))
+    convolves = any(isinstance(module, torch.nn.Conv1d) for module in layers.modules())
+    return packing_obstacle(model, convolves, longest_sequence)
+
+
+def unsplittable(degree: int, obstacle: str) -> InvalidStrategy:
+    return InvalidStrategy(
+        f"strategy.parallelism.context is {degree}, but sequences cannot be split over ranks, because {obstacle}. "
+        "The only degree that works is 1. To save memory, lower data.maxLength or set strategy.type to fsdp."
+    )

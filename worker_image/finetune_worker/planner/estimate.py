@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from finetune_api import how
+from finetune_worker.distributed.mesh import Mesh
 from finetune_worker.distributed.precision import DTYPES
 from finetune_worker.models.lm_head import CHUNK_LOGITS
 from finetune_worker.planner import sampling
@@ -23,6 +24,9 @@ class Topology:
     @property
     def count(self) -> int:
         return self.nodes * self.per_node
+
+    def mesh(self, settings: how.Strategy) -> Mesh:
+        return Mesh(self.count, self.nodes, settings.parallelism)
 
 
 @dataclass(frozen=True)
@@ -104,19 +108,17 @@ def whole_gradients(sizes: JobSizes, settings: how.Strategy, ranks: Topology) ->
 
 
 def largest_micro_batch(sizes: JobSizes, settings: how.Strategy, ranks: Topology) -> float:
-    """Returns the tokens of the largest micro-batch. A step may not have enough tokens to fill one."""
-    rows = math.ceil(
-        sizes.batch_rows / max(1, ranks.count // settings.parallelism.tensor // settings.parallelism.pipeline)
-    )
+    """Returns a rank's tokens of the largest micro-batch. A step may not have enough tokens to fill one."""
+    rows = math.ceil(sizes.batch_rows / ranks.mesh(settings).data_size)
     least = sizes.longest_sequence * sizes.needs.together
     long_row = max(sizes.mean_row, min(least, sizes.mean_row * (1 + 1 / math.sqrt(rows))))
-    return max(least, min(settings.micro_batch_tokens or 0, rows * long_row))
+    return max(least, min(settings.micro_batch_tokens or 0, rows * long_row)) / settings.parallelism.context
 
 
 def _sharding(settings: how.Strategy, ranks: Topology) -> _Sharding:
     """Returns how an engine shards its state. One that is not named here is taken to shard nothing."""
     mode, stage, is_half = settings.fsdp.sharding, settings.deepspeed.stage, settings.precision != "fp32"
-    shards = {"none": 1, "hybrid": ranks.per_node}.get(mode, ranks.count)
+    shards = ranks.count // ranks.mesh(settings).replicas(mode)
     match settings.type:
         case "fsdp":
             return _Sharding(shards, shards, shards)
@@ -198,12 +200,19 @@ def _language_model(sizes: JobSizes, settings: how.Strategy, ranks: Topology, de
     # Under autocast, the residual stream has the dtype of the embedding's master weights.
     has_wide_stream = settings.type == "ddp" and sizes.outside_layers.frozen == 0
     all_layers, one_layer = _activations_per_token(sizes, settings, device, has_wide_stream)
+    if settings.parallelism.context > 1:
+        # Attention's output is saved both before and after the ranks have exchanged it.
+        all_layers, one_layer = all_layers + sizes.layers * sizes.hidden * width, one_layer + sizes.hidden * width
     # PEFT adds an adapter into a copy of the experts. Megatron runs it beside each expert instead.
     merged_experts = sizes.experts * width * (sizes.adapts_experts and settings.type != "megatron")
     kept, layer = tokens * all_layers + merged_experts, tokens * one_layer + merged_experts / sizes.layers
     recomputed = 0.0
     if settings.activation_checkpointing == "full":
         kept, recomputed = tokens * sizes.hidden * (_FP32 if has_wide_stream else width) * sizes.layers, layer
+    elif settings.activation_checkpointing == "selective":
+        wider_inputs = sizes.layers * sizes.hidden * (_FP32 - width) * has_wide_stream
+        kept = tokens * (sizes.products_per_token * width + wider_inputs)
+        recomputed = max(0, layer - kept / sizes.layers)
     # The first pipeline stage has a part of the layers, and as many micro-batches in flight as there are stages.
     kept, layer, recomputed = (each / settings.parallelism.tensor for each in (kept, layer, recomputed))
     logits = _logits(sizes, tokens, width, device)

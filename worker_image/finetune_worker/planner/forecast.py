@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any
 
 import torch
@@ -53,7 +54,9 @@ def forecast(
     """
     if takes_media := bool(data.media or spec.model.audio_encoder or continues_media):
         require_supported(spec, has_media=bool(data.media))
-    ranks = Topology(spec.workers.nodes, spec.workers.processes)
+    # A profile may bring GPUs that are unknown here. There are then at least as many as the parallel degrees need.
+    nodes, degrees = spec.workers.nodes, spec.strategy.parallelism
+    ranks = Topology(nodes, next(each for each in count(spec.workers.processes) if degrees.divides(nodes * each)))
     if check_gpus().devices:
         hardware = Hardware.of(torch.device("cuda", 0), 1 if spec.workers.gpus else ranks.count)
     else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from finetune_api import how
+from finetune_worker.planner.context_limits import context_degrees, require_splittable
 from finetune_worker.planner.estimate import MemoryEstimate, Topology, estimate, whole_gradients
 from finetune_worker.planner.hardware import Hardware
 from finetune_worker.planner.sizes import UNLIMITED, JobSizes
@@ -48,6 +49,7 @@ class Plan:
 
 
 def plan(given: how.Strategy, sizes: JobSizes, ranks: Topology, hardware: Hardware, step_downs: int = 0) -> Plan:
+    require_splittable(given.parallelism, sizes, ranks.count)
     choose = _plan_for_episodes if sizes.episodes_at_once else _plan
     found = choose(given, sizes, ranks, hardware, step_downs)
     # A smaller cache only slows the sampler, but a host that runs out of memory kills the rank.
@@ -93,9 +95,12 @@ def _plan(given: how.Strategy, sizes: JobSizes, ranks: Topology, hardware: Hardw
     by_precision = [_candidates(given, precision, sizes, ranks, hardware) for precision in _precisions(given, hardware)]
     # A step down never changes the precision, which would change the loss.
     candidates = next((each for each in by_precision if _leanest(each).memory <= memory), by_precision[0])
-    first = chosen = next((candidate for candidate in candidates if candidate.memory <= room), _leanest(candidates))
+    # Sequences are split over ranks only when nothing else is left.
+    unsplit = [each for each in candidates if each.settings.parallelism == given.parallelism]
+    allowed = unsplit if _leanest(unsplit).memory <= memory else candidates
+    first = chosen = next((candidate for candidate in allowed if candidate.memory <= room), _leanest(allowed))
     for _ in range(step_downs):
-        chosen = _step_down(chosen, candidates) or chosen
+        chosen = _step_down(chosen, unsplit) or _step_down(chosen, candidates) or chosen
 
     fastest = by_precision[0][0]
     if chosen is not first:
@@ -149,9 +154,10 @@ def _about_sampling(sizes: JobSizes, needed: MemoryEstimate, fits: bool) -> str:
 
 
 def describe(settings: how.Strategy) -> str:
-    checkpointing = "and" if settings.activation_checkpointing == "full" else "and no"
+    checkpointing = {"full": "and", "selective": "and selective"}.get(settings.activation_checkpointing, "and no")
+    split = f"over {settings.parallelism.context} context-parallel ranks " if settings.parallelism.context > 1 else ""
     return (
-        f"{settings.type} in {settings.precision} with micro-batches of {settings.micro_batch_tokens:,} tokens "
+        f"{settings.type} in {settings.precision} with micro-batches of {settings.micro_batch_tokens:,} tokens {split}"
         f"{checkpointing} activation checkpointing"
     )
 
@@ -170,25 +176,41 @@ def _candidates(
     given: how.Strategy, precision: str, sizes: JobSizes, ranks: Topology, hardware: Hardware
 ) -> list[Candidate]:
     """Lists the settings that the job allows in this precision, from the fastest to the slowest."""
+    degrees = [given.parallelism.context]
+    if given.type == "auto" and degrees == [1]:
+        # Ranks gain nothing from sharing a micro-batch that is no larger than each would like its own to be.
+        most = sizes.longest_sequence * sizes.needs.together // _EFFICIENT_TOKENS[hardware.device]
+        degrees += [each for each in context_degrees(given.parallelism, sizes, ranks.count) if 1 < each <= most]
+    given = given.model_copy(update={"precision": precision})
+    return [
+        Candidate(settings, estimate(sizes, settings, ranks, hardware.device))
+        for degree in degrees
+        for settings in _settings_with_context(given, degree, sizes, ranks, hardware)
+    ]
+
+
+def _settings_with_context(
+    given: how.Strategy, degree: int, sizes: JobSizes, ranks: Topology, hardware: Hardware
+) -> list[how.Strategy]:
     engines = [given.type] if given.type != "auto" else ["ddp", "fsdp"][: ranks.count]
     checkpointing = [given.activation_checkpointing]
     if given.activation_checkpointing == "auto":
-        checkpointing = ["none", "full"] if sizes.can_checkpoint else ["none"]
+        checkpointing = ["none", "selective", "full"] if sizes.can_checkpoint else ["none"]
     most, efficient = _MOST_TOKENS[hardware.device], _EFFICIENT_TOKENS[hardware.device]
-    halves = [most >> times for times in range(most.bit_length()) if most >> times >= _FEWEST_TOKENS]
+    halves = [(most >> times) * degree for times in range(most.bit_length()) if most >> times >= _FEWEST_TOKENS]
     counts = [given.micro_batch_tokens] if given.micro_batch_tokens else halves
-    # Between the GPUs of one node, gathering weights costs less than running each forward pass twice.
+    # Between the GPUs of one node, gathering weights costs less than computing anything twice.
     shards_cheaply = hardware.device == "cuda" and ranks.nodes == 1
     combinations = sorted(
         product(engines, checkpointing, counts),
-        key=lambda combination: (combination[2] < efficient, shards_cheaply and combination[1] == "full"),
+        key=lambda combination: (
+            combination[2] < efficient * degree,
+            shards_cheaply * checkpointing.index(combination[1]),
+        ),
     )
     fields = ("type", "activation_checkpointing", "micro_batch_tokens")
-    all_settings = (
-        given.model_copy(update=dict(zip(fields, combination, strict=True), precision=precision))
-        for combination in combinations
-    )
-    return [Candidate(settings, estimate(sizes, settings, ranks, hardware.device)) for settings in all_settings]
+    given = given.model_copy(update={"parallelism": given.parallelism.model_copy(update={"context": degree})})
+    return [given.model_copy(update=dict(zip(fields, combination, strict=True))) for combination in combinations]
 
 
 def _leanest(candidates: list[Candidate]) -> Candidate:
@@ -199,6 +221,6 @@ def _step_down(current: Candidate, candidates: list[Candidate]) -> Candidate | N
     spare = current.memory - _leanest(candidates).memory
     return (
         next(candidate for candidate in candidates if candidate.memory <= current.memory - _STEP_DOWN_SHARE * spare)
-        if spare
+        if spare > 0
         else None
     )

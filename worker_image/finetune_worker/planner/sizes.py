@@ -16,6 +16,7 @@ from finetune_worker.models.lora import is_plain_linear, is_projection
 from finetune_worker.models.media.parts import parts_of
 from finetune_worker.models.media_feed.encoder import weights_apart
 from finetune_worker.models.model_spec import decoder_layers
+from finetune_worker.models.packing_limits import splitting_obstacle
 from finetune_worker.planner.activations import Activations, trace
 from finetune_worker.planner.media import MediaSizes
 
@@ -75,6 +76,11 @@ class JobSizes:
     # The parameters of `needs.scoring_models`, which every rank holds whole.
     scoring_parameters: int = 0
     context: int = UNLIMITED
+    # The part of `activations_per_token` that selective checkpointing keeps.
+    products_per_token: int = 0
+    attention_heads: int = 1
+    # Why context parallelism cannot split the sequences, if it cannot.
+    splitting_obstacle: str | None = None
 
     @property
     def longest_scored(self) -> int:
@@ -114,7 +120,11 @@ class JobSizes:
         chosen = getattr(config, "num_experts_per_tok", None)
         # Each projection saves its input, and its output or something as large that is computed from it.
         kept = sum(sum(weight.shape) for weight in projections & inside)
-        kept += sum(sum(stack.shape[1:]) for stack in stacks) * (chosen if isinstance(chosen, int) else 1)
+        chosen = chosen if isinstance(chosen, int) else 1
+        kept += sum(sum(stack.shape[1:]) for stack in stacks) * chosen
+        # A layer's input and attention's output are kept in place of the two results that are as wide as they are.
+        products = sum(len(weight) for weight in projections & inside)
+        products += sum(stack.shape[1] for stack in stacks) * chosen
         head = model.get_output_embeddings()
         context = spec.data.max_length or context_length(config) or UNLIMITED
         longest = context if spec.agent else min(data.longest_sequence + needs.new_tokens, context)
@@ -148,4 +158,7 @@ class JobSizes:
             episodes_at_once=spec.rollouts.concurrency if spec.agent else 0,
             media=MediaSizes.of(model, data, needs.together) if takes_media else None,
             context=context,
+            products_per_token=products,
+            attention_heads=heads[1] if isinstance(heads[1], int) else 1,
+            splitting_obstacle=splitting_obstacle(model, takes_media, longest),
         )

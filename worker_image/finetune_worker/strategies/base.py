@@ -18,12 +18,17 @@ from finetune_api import how
 from finetune_api.spec import Spec
 from finetune_worker.checkpoint.live_state import LiveState
 from finetune_worker.common.errors import InvalidStrategy
+from finetune_worker.data.context_shares import with_share
 from finetune_worker.data.micro_batches import MicroBatch, micro_batches
 from finetune_worker.data.rows import Row
 from finetune_worker.distributed.group import Group
+from finetune_worker.distributed.mesh import Mesh
 from finetune_worker.distributed.precision import DTYPES
 from finetune_worker.distributed.tensor_shards import TensorShard
+from finetune_worker.models.kept_projections import keep_projections
+from finetune_worker.models.log_prob_model import LogProbModel
 from finetune_worker.models.model_spec import ModelSpec
+from finetune_worker.models.packing_limits import unsplittable
 
 if TYPE_CHECKING:
     from finetune_worker.models.media_feed.feed import MediaFeed
@@ -74,11 +79,20 @@ class Setup:
 
     @property
     def checkpoints_activations(self) -> bool:
-        return self.spec.strategy.activation_checkpointing == "full"
+        """Whether layers are computed again in the backward pass, wholly or in part."""
+        return self.spec.strategy.activation_checkpointing in ("selective", "full")
+
+    @property
+    def checkpoints_selectively(self) -> bool:
+        return self.spec.strategy.activation_checkpointing == "selective"
+
+    @cached_property
+    def mesh(self) -> Mesh:
+        return Mesh(self.group.size, self.group.nodes, self.spec.strategy.parallelism, self.group.rank)
 
     def meta_model(self) -> Any:
         """Returns the meta model that the engine trains. It lacks the weights of an encoder that `media` runs."""
-        model = self.model_spec.meta_model(self.dtype, self.checkpoints_activations)
+        model = self.model_spec.meta_model(self.dtype, self.checkpoints_activations, self.checkpoints_selectively)
         if self.media and self.media.encoder:
             self.media.encoder.remove_from(model)
         return model
@@ -96,7 +110,7 @@ class Strategy(ABC):
     """
 
     # These are this rank's data-parallel rank and the data-parallel world size. Ranks with the same `data_rank` get the
-    # same micro-batches, so an engine with model parallelism must set both.
+    # same micro-batches. Both come from `setup.mesh`, so only an engine that arranges its ranks otherwise sets them.
     data_rank: int
     data_size: int
     # True if the engine supports sequence packing, where a micro-batch holds several sequences end to end.
@@ -108,7 +122,16 @@ class Strategy(ABC):
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.data_rank, self.data_size = setup.group.rank, setup.group.size
+        self.data_rank, self.data_size = setup.mesh.data_rank, setup.mesh.data_size
+        self._context_group = setup.mesh.context_group
+
+    def adopt(self, log_prob_model: LogProbModel) -> None:
+        """For an engine that trains a transformers model: takes over what the probe has found, and sets `packs`."""
+        self.packs, self.pads_up_to = log_prob_model.packs, log_prob_model.pads_up_to
+        if self._context_group is not None and log_prob_model.packing_obstacle:
+            raise unsplittable(self._context_group.size(), log_prob_model.packing_obstacle)
+        if self.setup.checkpoints_selectively:
+            keep_projections(log_prob_model.model)
 
     @property
     def max_tokens(self) -> int:
@@ -125,7 +148,7 @@ class Strategy(ABC):
         batches = micro_batches(rows, self.data_rank, self.data_size, max_tokens, whole_rows, pads_up_to)
         if self.setup.media:
             self.setup.media.expect(batches)
-        return batches
+        return batches if self._context_group is None else [with_share(each, self._context_group) for each in batches]
 
     def tallies(self) -> Tensor:
         """Returns sums about the last call of `accumulate`, which the loop adds up over the ranks for `figures`."""

@@ -35,7 +35,7 @@ class DdpStrategy(Strategy):
 
         log_prob_model = LogProbModel(model, autocast=setup.dtype)
         enable_fast_paths(log_prob_model, setup)
-        self.packs, self.pads_up_to = log_prob_model.packs, log_prob_model.pads_up_to
+        self.adopt(log_prob_model)
         self._trainable = [weights[name] for name in model_spec.trainable]
         for weight in self._trainable:
             # DDP moves an existing gradient into its bucket. Without this one, the first step would hold two copies.
@@ -71,11 +71,11 @@ class DdpStrategy(Strategy):
                 loss.backward()
             losses.append(loss.detach())
             heartbeat.beat()
-        return torch.stack(losses).sum()
+        return self.setup.mesh.counted_once(torch.stack(losses).sum())
 
     def measure(self, batches: Sequence[MicroBatch], measure: Measure) -> Tensor:
-        model, setup = self._model.module, self.setup
-        return measure_each(model, model, setup.with_media(batches), measure, setup.group.device)
+        model = self._model.module
+        return measure_each(model, model, batches, measure, self.setup)
 
     def update(self, learning_rate: float, loss_scale: float) -> float:
         gradients = [weight.grad for weight in self._trainable]

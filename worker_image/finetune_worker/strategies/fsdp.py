@@ -42,7 +42,7 @@ class FsdpStrategy(Strategy):
             model_spec.fill(_local_shard(name, weight))
 
         enable_fast_paths(self._log_prob_model, setup, self._forward)
-        self.packs, self.pads_up_to = self._log_prob_model.packs, self._log_prob_model.pads_up_to
+        self.adopt(self._log_prob_model)
         self._reshard()
 
         # The optimizer is built after the probe, because the first forward pass may move a shard to other storage.
@@ -103,11 +103,10 @@ class FsdpStrategy(Strategy):
             loss.backward()
             losses.append(loss.detach())
             heartbeat.beat()
-        return torch.stack(losses).sum()
+        return self.setup.mesh.counted_once(torch.stack(losses).sum())
 
     def measure(self, batches: Sequence[MicroBatch], measure: Measure) -> Tensor:
-        setup = self.setup
-        sums = measure_each(self._log_prob_model, self._forward, setup.with_media(batches), measure, setup.group.device)
+        sums = measure_each(self._log_prob_model, self._forward, batches, measure, self.setup)
         self._reshard()
         return sums
 
@@ -116,7 +115,7 @@ class FsdpStrategy(Strategy):
         self._model.zero_grad()
         # The smaller scale undoes FSDP's mean over the ranks. Multiplying the loss instead would make fp16 overflow
         # sooner on more ranks.
-        return self._optimizer.update(gradients, learning_rate, loss_scale / self.data_size)
+        return self._optimizer.update(gradients, learning_rate, loss_scale / self.setup.mesh.gradient_ranks)
 
     def state(self) -> list[TensorShard]:
         return self._optimizer.state()
@@ -138,8 +137,7 @@ class _MediaRoot(torch.nn.Module):
 
 
 def _mesh(setup: Setup) -> DeviceMesh:
-    group = setup.group
-    replicas = {"hybrid": group.nodes, "none": group.size}.get(setup.spec.strategy.fsdp.sharding, 1)
+    group, replicas = setup.group, setup.mesh.replicas(setup.spec.strategy.fsdp.sharding)
     if replicas == 1:
         return init_device_mesh(group.device.type, (group.size,), mesh_dim_names=("shard",))
     shape = (replicas, group.size // replicas)

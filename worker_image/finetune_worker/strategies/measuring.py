@@ -1,6 +1,6 @@
 """Holds the parts of `Strategy.measure` that all engines share."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from finetune_worker.common import heartbeat
 from finetune_worker.data.micro_batches import MicroBatch
-from finetune_worker.strategies.base import Measure
+from finetune_worker.strategies.base import Measure, Setup
 
 
 @contextmanager
@@ -35,14 +35,14 @@ def sum_over_micro_batches(values: Sequence[Tensor], device: torch.device) -> Te
 def measure_each(
     model: torch.nn.Module,
     forward: Callable[..., Tensor],
-    batches: Iterable[MicroBatch],
+    batches: Sequence[MicroBatch],
     measure: Measure,
-    device: torch.device,
+    setup: Setup,
 ) -> Tensor:
     """Sums `measure` over the micro-batches. `forward` calls `model`, through the engine's wrapper if there is one."""
     values = []
-    with evaluating(model, device):
-        for batch in batches:
+    with evaluating(model, setup.group.device):
+        for batch in setup.with_media(batches):
             values.append(apply_measure(measure, forward(batch, with_greedy=True), batch))
             heartbeat.beat()
-    return sum_over_micro_batches(values, device)
+    return setup.mesh.counted_once(sum_over_micro_batches(values, setup.group.device))

@@ -80,6 +80,7 @@ def enable_fast_paths(log_prob_model: LogProbModel, setup: Setup, forward: Forwa
         obstacle = _first_on_any_rank(setup, _media_obstacle(log_prob_model, setup, forward, [same_prefix, second]))
     if obstacle:
         log_prob_model.set_packing(False)
+        log_prob_model.packing_obstacle = obstacle
         padding_obstacle = _first_on_any_rank(
             setup, _measured_obstacle(expected, beside(first), beside(other), setup.dtype, "padded")
         )

@@ -122,7 +122,10 @@ class Loop:
         began, scale = time.monotonic(), train_state.loss_scale.factor
         self.barrier.begin(step)
         heartbeat.begin(f"training step {step}")
-        torch.manual_seed(seeds.derive("step", spec.training.seed, step, strategy.data_rank))
+        mesh = strategy.setup.mesh
+        # Ranks that compute the same tokens draw the same numbers.
+        share = strategy.data_rank * mesh.degrees.context + mesh.context_rank
+        torch.manual_seed(seeds.derive("step", spec.training.seed, step, share))
         # A step that has been abandoned would only slow the emergency checkpoint down.
         pause = partial(self.barrier.pause_if_closed_to, step)
         objective = self.method.objective(self.prefetcher.take(step), pause)

@@ -14,6 +14,7 @@ from transformers import AttentionInterface
 
 from finetune_worker.data.layout import SequenceLayout
 from finetune_worker.models.attention import blockwise, flash, sdpa, two_way
+from finetune_worker.models.attention.head_exchange import attend_by_heads
 from finetune_worker.models.attention.options import AttentionOptions
 from finetune_worker.models.attention.two_way import TwoWayBlocks
 
@@ -60,12 +61,18 @@ def attend(
     blocks: TwoWayBlocks | None = None,
 ) -> Tensor:
     """Computes causal attention within each packed sequence. Inputs and output are [tokens, heads, head size]."""
-    key, value = layout.expand(key), layout.expand(value)
-    kernel = next(kernel for kernel in _KERNELS if kernel.supports(query, value, options))
-    output = layout.deduplicate(kernel.attend(layout.expand(query), key, value, layout, options))
-    if blocks is None:
-        return output
-    return output.index_copy(0, blocks.places, two_way.attend(query, key, value, layout, options, blocks))
+
+    def on_this_rank(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        key, value = layout.expand(key), layout.expand(value)
+        kernel = next(kernel for kernel in _KERNELS if kernel.supports(query, value, options))
+        output = layout.deduplicate(kernel.attend(layout.expand(query), key, value, layout, options))
+        if blocks is None:
+            return output
+        return output.index_copy(0, blocks.places, two_way.attend(query, key, value, layout, options, blocks))
+
+    if layout.context_group is None:
+        return on_this_rank(query, key, value, options)
+    return attend_by_heads(on_this_rank, query, key, value, options, layout.context_group)
 
 
 def _attention_forward(
@@ -99,8 +106,7 @@ def _attention_forward(
             )
         return query.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3]), None
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    window = sliding_window if sliding_window and sliding_window < max(sequence_layout.lengths) else None
-    options = AttentionOptions(scaling, dropout, window, softcap, s_aux)
+    options = AttentionOptions(scaling, dropout, sequence_layout.binding(sliding_window), softcap, s_aux)
     return attend(query, key, value, sequence_layout, options, two_way_blocks)[None], None
 
 

@@ -1,6 +1,7 @@
 """Attention in plain torch, for what no other kernel supports. It holds the scores of one query block at a time."""
 
 from bisect import bisect_right
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from finetune_worker.data.layout import SequenceLayout
 from finetune_worker.models.attention.options import AttentionOptions
+from finetune_worker.models.selective import product
 
 # A block spans several short sequences, so a GPU gets few calls. A larger block computes more masked scores.
 BLOCK = 512
@@ -20,6 +22,10 @@ def supports(query: Tensor, value: Tensor, options: AttentionOptions) -> bool:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, layout: SequenceLayout, options: AttentionOptions) -> Tensor:
+    return product(partial(_attend, layout, options), query, key, value)
+
+
+def _attend(layout: SequenceLayout, options: AttentionOptions, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     window, starts = options.window or len(query), list(accumulate(layout.lengths, initial=0))
     indices = torch.arange(len(query), dtype=layout.bounds.dtype, device=query.device)
     sequence_start = layout.bounds[torch.searchsorted(layout.bounds, indices, right=True) - 1]

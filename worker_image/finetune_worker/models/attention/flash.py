@@ -1,7 +1,7 @@
 """Attention by one call of CUDA's variable-length flash kernel. It supports windows and sinks, but no soft cap."""
 
 import inspect
-from functools import cache
+from functools import cache, partial
 from typing import Any, cast
 
 import torch
@@ -11,6 +11,7 @@ from torch.nn.attention.varlen import varlen_attn
 from finetune_worker.compat.torch_private import flash_attention_backward, flash_attention_forward
 from finetune_worker.data.layout import SequenceLayout
 from finetune_worker.models.attention.options import AttentionOptions, repeat_kv
+from finetune_worker.models.selective import product
 
 # torch 2.11's `varlen_attn` does not support grouped-query attention.
 _SUPPORTS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
@@ -31,7 +32,10 @@ def _is_available(device: torch.device) -> bool:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, layout: SequenceLayout, options: AttentionOptions) -> Tensor:
     # Autocast does not reach this kernel, and a rotary embedding may have left the query and key in fp32.
-    query, key = query.to(value.dtype), key.to(value.dtype)
+    return product(partial(_attend, layout, options), query.to(value.dtype), key.to(value.dtype), value)
+
+
+def _attend(layout: SequenceLayout, options: AttentionOptions, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     bounds = layout.bounds, layout.bounds, max(layout.lengths), max(layout.lengths)
     window_left = -1 if options.window is None else options.window - 1
     if options.sinks is not None:

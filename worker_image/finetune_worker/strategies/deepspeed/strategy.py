@@ -57,7 +57,7 @@ class DeepSpeedStrategy(Strategy):
         enable_fast_paths(log_prob_model, setup, self._engine)
         if self.shards_weights(setup.spec.strategy):
             require_the_same_calls(log_prob_model, setup, self._engine)
-        self.packs, self.pads_up_to = log_prob_model.packs, log_prob_model.pads_up_to
+        self.adopt(log_prob_model)
 
     @staticmethod
     def shards_weights(settings: how.Strategy) -> bool:
@@ -77,18 +77,17 @@ class DeepSpeedStrategy(Strategy):
             self._engine.backward(loss, scale_wrt_gas=False)
             losses.append(loss.detach())
             heartbeat.beat()
-        return torch.stack(losses).sum()
+        return self.setup.mesh.counted_once(torch.stack(losses).sum())
 
     def measure(self, batches: Sequence[MicroBatch], measure: Measure) -> Tensor:
-        setup = self.setup
-        return measure_each(self._engine.module, self._engine, setup.with_media(batches), measure, setup.group.device)
+        return measure_each(self._engine.module, self._engine, batches, measure, self.setup)
 
     def update(self, learning_rate: float, loss_scale: float) -> float:
         for group in self._adamw.param_groups:
             group["lr"] = learning_rate
         # A smaller scale undoes DeepSpeed's mean over the ranks. Multiplying the loss instead would make fp16 overflow
         # sooner on more ranks.
-        averaged_over = self.data_size if self._engine.gradient_average else 1
+        averaged_over = self.setup.mesh.gradient_ranks if self._engine.gradient_average else 1
         with compat.unscaling_by(self._zero_optimizer, loss_scale / averaged_over):
             self._engine.step()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf

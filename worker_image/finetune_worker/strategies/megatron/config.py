@@ -51,7 +51,7 @@ def transformer_config(setup: Setup, architecture: Architecture, meta_model: Any
         # This option makes Megatron sum the losses of the micro-batches and the ranks instead of averaging them.
         calculate_per_token_loss=True,
         **(_moe_options(architecture.experts) if architecture.experts else {}),
-        **(recompute if setup.checkpoints_activations else {}),
+        **(recompute if setup.spec.strategy.activation_checkpointing == "full" else {}),
     )
 
 

@@ -1,6 +1,8 @@
 """Lists the modules of a transformer layer one by one, because Megatron's presets use Apex's where they can."""
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +18,12 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.utils.checkpoint import checkpoint
 
 from finetune_worker.data.layout import SequenceLayout
 from finetune_worker.models.attention import AttentionOptions, attend
 from finetune_worker.models.fused_layers import apply_rotary_pos_emb
+from finetune_worker.models.selective import SelectiveCheckpoints, product
 from finetune_worker.strategies.megatron.activation import GatedActivation
 from finetune_worker.strategies.megatron.experts import GroupedExperts
 from finetune_worker.strategies.megatron.families import Architecture
@@ -39,9 +43,9 @@ class PackedSequences(PackedSeqParams):
 class PackedAttention(torch.nn.Module):
     """Rotates, and attends within packed sequences, which Megatron cannot do without Transformer Engine."""
 
-    def __init__(self, config: TransformerConfig, **_options: Any) -> None:
+    def __init__(self, config: TransformerConfig, window: int | None, **_options: Any) -> None:
         super().__init__()
-        self._scale, self._dropout = config.softmax_scale, config.attention_dropout
+        self._scale, self._dropout, self._window = config.softmax_scale, config.attention_dropout, window
 
     def forward(
         self,
@@ -58,9 +62,8 @@ class PackedAttention(torch.nn.Module):
         query, key, value = ((states[:-padding] if padding else states).squeeze(1) for states in (query, key, value))
         cos, sin = packed_seq_params.rotation
         query, key = apply_rotary_pos_emb(query, key, cos, sin)
-        output = attend(
-            query, key, value, layout, AttentionOptions(self._scale, self._dropout * self.training)
-        ).flatten(1)
+        options = AttentionOptions(self._scale, self._dropout * self.training, layout.binding(self._window))
+        output = attend(query, key, value, layout, options).flatten(1)
         return (pad(output, (0, 0, 0, padding)) if padding else output)[:, None]
 
 
@@ -71,17 +74,47 @@ class SequenceParallelRMSNorm(torch.nn.RMSNorm):
         super().__init__(hidden_size, eps, dtype=config.params_dtype)
 
 
-def pipeline_stage_layers(config: TransformerConfig, architecture: Architecture) -> TransformerBlockSubmodules:
+class _Kept(torch.nn.Module):
+    """A projection whose result selective checkpointing keeps. That is the call's, which an adapter's hook adds to."""
+
+    def __call__(self, inputs: Tensor) -> Any:
+        return product(super().__call__, inputs)
+
+
+class KeptColumnParallelLinear(_Kept, ColumnParallelLinear):
+    pass
+
+
+class KeptRowParallelLinear(_Kept, RowParallelLinear):
+    pass
+
+
+def checkpoint_selectively(layers: Iterable[TransformerLayer]) -> None:
+    """Megatron's own selective recomputation is of attention, which is the costliest part at long sequences."""
+    contexts = SelectiveCheckpoints()
+
+    def checkpointed(forward: Callable[..., Any], hidden_states: Tensor, **options: Any) -> Any:
+        return checkpoint(partial(forward, **options), hidden_states, use_reentrant=False, context_fn=contexts)
+
+    for layer in layers:
+        layer.forward = partial(checkpointed, layer.forward)
+
+
+def pipeline_stage_layers(
+    config: TransformerConfig, architecture: Architecture, windows: Sequence[int | None]
+) -> TransformerBlockSubmodules:
+    """`windows` has the sliding window of each of the model's layers."""
     first = get_transformer_layer_offset(config)
-    layers = [_layer_spec(architecture, first + index) for index in range(get_num_layers_to_build(config))]
+    numbers = range(first, first + get_num_layers_to_build(config))
+    layers = [_layer_spec(architecture, number, windows[number]) for number in numbers]
     return TransformerBlockSubmodules(layer_specs=layers, layer_norm=SequenceParallelRMSNorm)
 
 
-def _layer_spec(architecture: Architecture, number: int) -> ModuleSpec:
+def _layer_spec(architecture: Architecture, number: int, window: int | None) -> ModuleSpec:
     head_norm = SequenceParallelRMSNorm if architecture.query_key_norm else None
     attention = SelfAttentionSubmodules(
-        linear_qkv=ColumnParallelLinear,
-        core_attention=PackedAttention,
+        linear_qkv=KeptColumnParallelLinear,
+        core_attention=partial(PackedAttention, window=window),
         linear_proj=RowParallelLinear,
         q_layernorm=head_norm,
         k_layernorm=head_norm,
@@ -90,7 +123,7 @@ def _layer_spec(architecture: Architecture, number: int) -> ModuleSpec:
         feed_forward = ModuleSpec(MoELayer, submodules=MoESubmodules(experts=ModuleSpec(GroupedExperts)))
     else:
         projections = MLPSubmodules(
-            linear_fc1=ColumnParallelLinear, activation_func=GatedActivation, linear_fc2=RowParallelLinear
+            linear_fc1=KeptColumnParallelLinear, activation_func=GatedActivation, linear_fc2=KeptRowParallelLinear
         )
         feed_forward = ModuleSpec(MLP, submodules=projections)
     modules = TransformerLayerSubmodules(

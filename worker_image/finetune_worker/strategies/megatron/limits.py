@@ -27,26 +27,15 @@ def head_size(config: Any) -> int:
 
 def check(setup: Setup, architecture: Architecture) -> None:
     config, degrees = setup.model_spec.config, setup.spec.strategy.parallelism
-    _check_sliding_window(config, setup.longest_sequence)
     if feature := _unsupported_model_feature(config) or _unsupported_customisation(setup.model_spec):
         raise InvalidStrategy(f"strategy.type megatron cannot run {feature}. Choose another engine, such as fsdp.")
-    _check_world_size(degrees, setup)
+    _check_backend(degrees, setup)
     _check_tensor_parallelism(degrees.tensor, config, architecture)
     _check_expert_parallelism(degrees.expert, architecture)
     if degrees.pipeline > config.num_hidden_layers:
         raise InvalidStrategy(
             f"strategy.parallelism.pipeline is {degrees.pipeline}, but the model has only "
             f"{config.num_hidden_layers} layers. Use at most that many stages."
-        )
-
-
-def _check_sliding_window(config: Any, longest_sequence: int) -> None:
-    window = getattr(config, "sliding_window", None)
-    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
-    if window and window < longest_sequence and "sliding_attention" in layer_types:
-        raise InvalidStrategy(
-            f"strategy.type megatron cannot run a sliding_window of {window} on sequences of up to {longest_sequence} "
-            f"tokens. Choose another engine, such as fsdp, or set data.maxLength to {window} or less."
         )
 
 
@@ -71,13 +60,7 @@ def _unsupported_customisation(model_spec: ModelSpec) -> str | None:
     return None
 
 
-def _check_world_size(degrees: Parallelism, setup: Setup) -> None:
-    if not degrees.divides(setup.group.size):
-        raise InvalidStrategy(
-            f"strategy.parallelism needs a number of ranks that is a multiple of tensor * pipeline "
-            f"({degrees.tensor * degrees.pipeline}) and of expert * pipeline ({degrees.expert * degrees.pipeline}), "
-            f"but there are {setup.group.size}. Change the degrees or the workers."
-        )
+def _check_backend(degrees: Parallelism, setup: Setup) -> None:
     if degrees.pipeline > 1 and setup.group.device.type == "cuda" and dist.get_backend() == "gloo":
         raise InvalidStrategy(
             "strategy.parallelism.pipeline needs a GPU for each rank: ranks that share one use gloo, which cannot "

@@ -10,6 +10,7 @@ from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
+from finetune_worker.data.context_shares import of_all_targets
 from finetune_worker.data.micro_batches import MicroBatch
 from finetune_worker.models import lm_head
 from finetune_worker.strategies.base import Setup
@@ -17,7 +18,7 @@ from finetune_worker.strategies.megatron import compat
 from finetune_worker.strategies.megatron.config import transformer_config
 from finetune_worker.strategies.megatron.dispatcher import SortingDispatcher
 from finetune_worker.strategies.megatron.families import Architecture
-from finetune_worker.strategies.megatron.layers import PackedSequences, pipeline_stage_layers
+from finetune_worker.strategies.megatron.layers import PackedSequences, checkpoint_selectively, pipeline_stage_layers
 
 
 class PipelineStage(GPTModel):
@@ -26,9 +27,10 @@ class PipelineStage(GPTModel):
     def __init__(self, setup: Setup, architecture: Architecture, meta_model: Any) -> None:
         model_config, rotary = meta_model.config, meta_model.model.rotary_emb
         config = transformer_config(setup, architecture, meta_model)
+        windows = [getattr(layer.self_attn, "sliding_window", None) for layer in meta_model.model.layers]
         super().__init__(
             config,
-            pipeline_stage_layers(config, architecture),
+            pipeline_stage_layers(config, architecture, windows),
             vocab_size=model_config.vocab_size + -model_config.vocab_size % config.tensor_model_parallel_size,
             max_sequence_length=setup.longest_sequence,
             pre_process=parallel_state.is_pipeline_first_stage(),
@@ -38,6 +40,8 @@ class PipelineStage(GPTModel):
         )
         for moe in (layer.mlp for layer in self.decoder.layers if layer.is_moe_layer):
             compat.set_dispatcher(moe, SortingDispatcher(moe.ep_group, config.moe_router_topk))
+        if setup.checkpoints_selectively:
+            checkpoint_selectively(self.decoder.layers)
         self.register_buffer("_frequencies", rotary.inv_freq.float().repeat(2), persistent=False)
         self._temperature, self._weighs_targets_equally = setup.temperature, setup.weighs_targets_equally
         self._padding_id = meta_model.get_input_embeddings().padding_idx
@@ -49,17 +53,22 @@ class PipelineStage(GPTModel):
 
     def forward(self, batch: MicroBatch, with_greedy: bool = False) -> Tensor:
         """Returns the targets' log-probabilities on the last pipeline stage, and the hidden states on the others."""
+        own = batch.share or batch
+        hidden = self._run_layers(own)
+        return of_all_targets(self._log_probs(hidden, own, with_greedy), batch) if self.post_process else hidden
+
+    def _run_layers(self, batch: MicroBatch) -> Tensor:
         # Sequence parallelism divides the tokens equally among the tensor-parallel ranks. Nothing reads the padding.
         padding = -len(batch.ids) % self.tp_group.size()
         angles = torch.outer(batch.positions.float(), self._frequencies)
         rotation = angles.cos().to(self.config.params_dtype), angles.sin().to(self.config.params_dtype)
-        hidden = self.decoder(
+        return self.decoder(
             self._embed(pad(batch.ids, (0, padding))) if self.pre_process else None,
             attention_mask=None,
             packed_seq_params=PackedSequences(layout=batch.layout, tokens=len(batch.ids), rotation=rotation),
         )
-        if not self.post_process:
-            return hidden
+
+    def _log_probs(self, hidden: Tensor, batch: MicroBatch, with_greedy: bool) -> Tensor:
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden).squeeze(1)
         hidden = hidden.index_select(0, batch.predictors)
         if not with_greedy and self._fuses_head:

@@ -15,6 +15,7 @@ def start(group: Group, degrees: Parallelism) -> None:
     if group.device.type == "cpu":
         on_cpu.apply_patches()
     compat.apply_patches()
+    # Megatron's order of the ranks is the mesh's. It takes the context-parallel ranks for data-parallel ones.
     parallel_state.initialize_model_parallel(
         degrees.tensor,
         degrees.pipeline,

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
@@ -30,8 +29,6 @@ class MegatronStrategy(Strategy):
         architecture = families.architecture_of(model_spec.config)
         limits.check(setup, architecture)
         runtime.start(setup.group, setup.spec.strategy.parallelism)
-        self.data_rank = parallel_state.get_data_parallel_rank()
-        self.data_size = parallel_state.get_data_parallel_world_size()
 
         meta_model = model_spec.meta_model(setup.dtype, checkpoint_activations=False)
         pipeline_stage = PipelineStage(setup, architecture, meta_model)
@@ -104,9 +101,8 @@ class MegatronStrategy(Strategy):
             micro_batch_size=1,
             forward_only=with_greedy,
         )
-        # Only the last pipeline stage has values, and all its tensor-parallel ranks have the same ones.
-        counted = values if parallel_state.get_tensor_model_parallel_rank() == 0 else []
-        return measuring.sum_over_micro_batches(counted, self.setup.group.device)
+        # Only the last pipeline stage has values.
+        return self.setup.mesh.counted_once(measuring.sum_over_micro_batches(values, self.setup.group.device))
 
     def update(self, learning_rate: float, loss_scale: float) -> float:
         return self._optimizer.update(learning_rate, loss_scale)

@@ -65,9 +65,9 @@ def _use_placeholder_storage(model: torch.nn.Module, device: torch.device) -> No
 
 
 def _distributed_index(setup: Setup) -> Any:
-    group = setup.group
-    if setup.spec.strategy.fsdp.sharding == "hybrid" and group.nodes > 1:
-        sizes = {"replicate": group.nodes, "shard": group.size // group.nodes, "tensor": 1}
+    group, sharding = setup.group, setup.spec.strategy.fsdp.sharding
+    if sharding == "hybrid" and (replicas := setup.mesh.replicas(sharding)) > 1:
+        sizes = {"replicate": replicas, "shard": group.size // replicas, "tensor": 1}
         world = dist.group.WORLD
         hybrid = {"dp_outer_dim": "replicate", "hybrid_fsdp_group": world, "hybrid_fsdp_expt_group": world}
     else:

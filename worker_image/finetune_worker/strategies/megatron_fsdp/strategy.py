@@ -26,7 +26,7 @@ class MegatronFsdpStrategy(Strategy):
         if setup.group.device.type == "cpu":
             on_cpu.apply_patches()
         model_spec = setup.model_spec
-        model = model_spec.meta_model(setup.dtype, setup.checkpoints_activations)
+        model = setup.meta_model()
         weights = {tensor_name(name): weight for name, weight in model.named_parameters()}
         log_prob_model = LogProbModel(model)
         with heartbeat.while_data_moves("loading the model"):
@@ -40,7 +40,7 @@ class MegatronFsdpStrategy(Strategy):
             model_spec.fill(shard)
         self._copy_master_to_model()
         enable_fast_paths(log_prob_model, setup, self._forward)
-        self.packs, self.pads_up_to = log_prob_model.packs, log_prob_model.pads_up_to
+        self.adopt(log_prob_model)
 
         masters = [shard for shard in shards if shard.name in model_spec.trainable]
         self._gradients = [
@@ -70,10 +70,10 @@ class MegatronFsdpStrategy(Strategy):
             losses.append(loss.detach())
             heartbeat.beat()
         self._engine.synchronize_gradient_reduce()
-        return torch.stack(losses).sum()
+        return self.setup.mesh.counted_once(torch.stack(losses).sum())
 
     def measure(self, batches: Sequence[MicroBatch], measure: Measure) -> Tensor:
-        return measure_each(self._engine.module, self._forward, batches, measure, self.setup.group.device)
+        return measure_each(self._engine.module, self._forward, batches, measure, self.setup)
 
     def update(self, learning_rate: float, loss_scale: float) -> float:
         norm = self._optimizer.update(self._gradients, learning_rate, loss_scale)

@@ -1,0 +1,35 @@
+"""Lets autograd save where a view lies in another tensor, without keeping that tensor's memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from finetune_worker.compat.torch_private import base_of
+
+
+@dataclass(frozen=True)
+class SavedView:
+    # This gives the tensor that the view lies in, as it is during the backward pass.
+    owner: Callable[[], Tensor]
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, view: Tensor, owner: Tensor, later_owner: Callable[[], Tensor]) -> "SavedView":
+        return cls(later_owner, view.shape, view.stride(), int(view.storage_offset() - owner.storage_offset()))
+
+
+def pack_weights(tensor: Tensor) -> Tensor | SavedView:
+    """ZeRO-3 releases a weight by swapping its data, so a saved view of it would keep the gathered copy alive."""
+    owner = base_of(tensor)
+    return SavedView.of(tensor, owner, owner.detach) if isinstance(owner, torch.nn.Parameter) else tensor.detach()
+
+
+def unpack(saved: Tensor | SavedView) -> Tensor:
+    if isinstance(saved, Tensor):
+        return saved
+    owner = saved.owner()
+    return owner.as_strided(saved.shape, saved.strides, owner.storage_offset() + saved.offset)
