@@ -40,9 +40,10 @@ class Sampler:
             how = "for one prompt at a time" if self._uses_cache else "without a cache"
             log.info("Answers are generated %s, which is slower, as this model would score them differently.", how)
 
-    @torch.no_grad()
     def sample(self, requests: Sequence[TokenRequest], between_tokens: Callable[[], None]) -> list[Tokens]:
-        return [completion for batch in self._batches(requests) for completion in self._sample(batch, between_tokens)]
+        # Inference mode spares the host work in each operator. Training could not use an item that was encoded in it.
+        with torch.no_grad() if self._media else torch.inference_mode():
+            return [each for batch in self._batches(requests) for each in self._sample(batch, between_tokens)]
 
     def _batches(self, requests: Sequence[TokenRequest]) -> Iterator[list[TokenRequest]]:
         batch: list[TokenRequest] = []
