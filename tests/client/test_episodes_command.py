@@ -85,6 +85,25 @@ def test_the_most_varied_group_is_shown_with_its_best_and_worst_first(run):
     assert "Best" not in one
 
 
+def test_episodes_that_nothing_scores_are_shown_without_rewards(tmp_path):
+    step = [episode(row, 0, 0.0, advantage=0.0, cut_off=row) for row in range(2)]
+    write_part(FolderStore(tmp_path), Occasion(1), 1, 0, step)
+    assert episodes(tmp_path).stdout.splitlines()[:10] == [
+        "Step 1: 2 episodes in 2 groups",
+        "",
+        "Row   Where                Mean tokens   Cut off",
+        "0     rows.jsonl, line 1             2         0",
+        "1     rows.jsonl, line 2             2         1",
+        "",
+        "Row 0 (rows.jsonl, line 1)",
+        "  user:        What is in box 3?",
+        "",
+        "Generation 0, 2 tokens",
+    ]
+    write_part(FolderStore(tmp_path), Occasion(2), 1, 1, [episode(0, 0, 0.0, rewards={"right": 0.0})])
+    assert "mean reward 0" in episodes(tmp_path).stdout
+
+
 def test_json_has_the_newest_complete_step_in_its_order_without_the_failed(run):
     found = json.loads(episodes(run, "-o", "json").stdout)
     assert [(each["row"], each["generation"]) for each in found] == [(4, 0), (4, 1), (2, 0), (2, 1), (2, 2)]

@@ -1,4 +1,4 @@
-"""`finetune episodes`: shows the episodes that a grpo run has stored."""
+"""`finetune episodes`: shows the episodes that a run has stored."""
 
 import json
 from typing import TYPE_CHECKING, Annotated, Any
@@ -30,7 +30,7 @@ def episodes(
     local: Local = None,
     output: OutputOption = None,
 ) -> None:
-    """Show a grpo run's conversations with their rewards, a group's best and worst first. It may still be running."""
+    """Show what a grpo or distill run has sampled, with any rewards. It may still be running."""
     from finetune_client.cli import episodes_text
     from finetune_client.stored_episodes import chosen_episodes
 
