@@ -200,6 +200,53 @@ def test_other_columns_are_guessed_and_named(init, make, columns):
     assert all(repr(name) in job.stderr for name in columns.values())
 
 
+@pytest.mark.parametrize(
+    ("make", "arguments", "columns"),
+    first(
+        2,
+        [
+            (
+                lambda ticket, good: {"Question": ticket, "Reply": PROSE, "Thumbs up": "TRUE" if good else "FALSE"},
+                (),
+                {"prompt": "Question", "completion": "Reply", "label": "Thumbs up"},
+            ),
+            (lambda ticket, good: {"prompt": ticket, "completion": PROSE, "label": good}, (), None),
+            (lambda ticket, good: {"instruction": ticket, "output": PROSE, "kto_tag": good}, (), None),
+            (lambda ticket, good: {"messages": turns(ticket, PROSE), "vote": good or -1}, (), {"label": "vote"}),
+            (
+                lambda ticket, good: {"log": turns(ticket, PROSE), "feedback": {"rating": "up" if good else "down"}},
+                (),
+                {"messages": "log", "label": "feedback.rating"},
+            ),
+            (
+                lambda ticket, good: {"Frage": ticket, "Antwort": PROSE, "label": int(good)},
+                ("--prompt", "Frage", "--completion", "Antwort"),
+                {"prompt": "Frage", "completion": "Antwort", "label": "label"},
+            ),
+        ],
+    ),
+)
+def test_rated_answers_get_kto_with_weights_that_balance_them(init, make, arguments, columns):
+    job = init("rows.jsonl", each(lambda ticket, team: make(ticket, team != "sales")), *arguments)
+    assert (job.spec["method"], job.spec["kto"], job.metrics) == ("kto", {"undesirableWeight": 2}, [])
+    assert job.source.get("columns") == columns
+    assert (job.checked["rows"], job.checked["warnings"]) == (30, [])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda ticket, good: {"text": ticket, "label": int(good), "label_text": "kind" if good else "rude"},
+        lambda ticket, good: {"sentence1": ticket, "sentence2": PROSE + ticket, "label": int(good)},
+        lambda ticket, good: {"prompt": ticket, "completion": PROSE, "label": True},
+        lambda ticket, good: {"prompt": ticket, "completion": PROSE, "thumbs_down": good},
+    ],
+)
+def test_a_class_to_predict_and_other_flags_are_not_taken_for_ratings(folder, make):
+    put(folder, "rows.jsonl", each(lambda ticket, team: make(ticket, team != "sales")))
+    assert "method" not in yaml.safe_load(run("init", "rows.jsonl").stdout)["spec"]
+
+
 HEADER = ("Customer text", "Team")
 
 

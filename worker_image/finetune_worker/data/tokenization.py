@@ -131,7 +131,7 @@ class ExampleTokenizer:
         if not prompt.raw:
             self._check_control_tokens("\0".join(strings_in(content)), "the prompt", [], warnings)
         if "completion" in prompt.columns:
-            warnings.add("the rewards get the model's completion instead of the column of that name. Rename the column")
+            warnings.add("the column completion is left out, since the model samples its own. For a reward, rename it")
         ids = whole.ids[: whole.supervised.argmax()].tolist()
         chat = prompt.context if isinstance(prompt.context, Chat) else Chat(exchange(prompt.context, "")[:1])
         source = _source(prompt.columns, warnings, messages=chat.messages, tools=chat.tools)

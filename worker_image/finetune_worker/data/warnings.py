@@ -1,6 +1,7 @@
 """Collects warnings about rows that were not refused, with the file and line that is being read."""
 
 from collections import Counter
+from collections.abc import Hashable
 
 # In a warning's text, this placeholder stands for the number of times that the warning was given.
 COUNT = "\0"
@@ -22,6 +23,8 @@ class DataWarnings:
         self.item: int | None = None
         # The row's number among all rows of its split's files, from 0, whether or not earlier ones were skipped.
         self.number = 0
+        # What a reader has noted of earlier rows, for a warning that no single row gives cause for.
+        self.seen: set[Hashable] = set()
         self._counts: Counter[str] = Counter()
         # For each warning, this has the place where it first arose, and its words there.
         self._first: dict[str, tuple[str, str]] = {}

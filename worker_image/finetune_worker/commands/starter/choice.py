@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from finetune_api.what import Source
-from finetune_worker.commands.starter import media_roles, roles
+from finetune_worker.commands.starter import media_roles, ratings, roles
 from finetune_worker.commands.starter.profiles import Profile, profiles_of
 from finetune_worker.commands.starter.roles import Reading
 from finetune_worker.commands.starter.sampling import Cells
@@ -67,12 +67,16 @@ def named_reading(found: FoundSource, rows: list[Cells], prompts: list[str], com
         reading = roles.answering(texts, answer, profiles)
     else:
         reading = media_roles.with_prompt(Reading("sft", {"completion": answer.name}), media)
-    return media_roles.with_columns(replace(_without_defaults(reading), roles={}), media)
+    reading = replace(_without_defaults(reading), roles={})
+    if not media and not answer.has_thumbs_up_and_down:
+        reading = ratings.with_rating(reading, [each for each in profiles if each not in (*asked, answer)])
+    return media_roles.with_columns(reading, media)
 
 
 def _candidates(profiles: list[Profile], has_media: bool) -> Iterator[Reading]:
     yield Reading("dpo")
     yield from roles.pairs(profiles)
+    yield from () if has_media else ratings.readings(profiles)
     yield Reading("sft")
     yield from roles.conversations(profiles, "sft")
     if has_media:

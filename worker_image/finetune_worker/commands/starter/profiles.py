@@ -9,6 +9,7 @@ from typing import Any
 from finetune_worker.commands.starter.sampling import Cells
 from finetune_worker.data import embedded
 from finetune_worker.data.columns import as_number, as_truth, folded
+from finetune_worker.data.formats.unpaired import as_label
 
 # These names say that a column is about a row, and no part of it.
 _BOOKKEEPING = re.compile(
@@ -56,6 +57,11 @@ class Profile:
     def is_label(self) -> bool:
         repeats = 1 < self.distinct <= min(_MOST_LABELS, len(self.values) * 2 / 3)
         return repeats and self.length <= _LONGEST_LABEL and not self.has_structure
+
+    @property
+    def has_thumbs_up_and_down(self) -> bool:
+        labels = list(map(as_label, self.values))
+        return {True, False} <= set(labels) and _mostly([label is not None for label in labels])
 
     @cached_property
     def is_named_as_bookkeeping(self) -> bool:

@@ -156,6 +156,12 @@ class _Draft:
         return fields
 
     def method(self) -> dict[str, Any]:
+        if self.reading.method == "kto":
+            self.notes.append(
+                f"{self.survey.labels[True]:,} answers are rated good and {self.survey.labels[False]:,} bad, so the "
+                "model learns to prefer the first kind."
+            )
+            return {"method": "kto"} | ({"kto": weights} if (weights := settings.label_weights(self.survey)) else {})
         if self.reading.method != "grpo":
             return {} if self.reading.method == "sft" else {"method": self.reading.method}
         self.notes.append(

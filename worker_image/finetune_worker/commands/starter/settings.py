@@ -16,13 +16,10 @@ _STEPS = 60
 _PROJECTOR_STEPS = 200
 # Where the questions vary more, the answers are not what the clips say.
 _MOST_PROMPTS_TO_TRANSCRIBE = 3
-_MOST_EPOCHS = {"sft": 10, "dpo": 3, "grpo": 3}
+# Only sft on answers gains from more than a few epochs.
+_MOST_EPOCHS, _MOST_SFT_EPOCHS = 3, 10
 # The rates of a LoRA adapter, for a small model and for any other, where None leaves it to the method's default.
-_LEARNING_RATES: dict[str, tuple[float, float | None]] = {
-    "sft": (1e-3, 2e-4),
-    "dpo": (1e-4, None),
-    "grpo": (1e-4, None),
-}
+_LEARNING_RATES, _SFT_LEARNING_RATES = (1e-4, None), (1e-3, 2e-4)
 
 EXAMPLE_REWARD = """\
 def reward(prompt, completion, **row):
@@ -63,12 +60,19 @@ def held_out_share(survey: Survey, rows: int, has_metrics: bool) -> float | None
     return max(1e-4, float(f"{min(0.2 if has_metrics else 0.1, MAX_HELD_OUT / rows):.1g}"))
 
 
+def label_weights(survey: Survey) -> dict[str, float]:
+    """Gives the rarer kind of rated rows the weight that makes up for its number."""
+    counts = {"desirableWeight": survey.labels[True], "undesirableWeight": survey.labels[False]}
+    weights = {name: round(max(counts.values()) / count, 1) for name, count in counts.items() if count}
+    return {name: weight for name, weight in weights.items() if weight > 1}
+
+
 def training_for(
     method: str, survey: Survey, trained_rows: int, is_small_model: bool, has_new_projector: bool
 ) -> dict[str, Any]:
     batch_size = 4 if method == "grpo" or trained_rows < 32 else 8
-    most = 3 if survey.document_bytes else _MOST_EPOCHS[method]
+    most = _MOST_SFT_EPOCHS if method == "sft" and not survey.document_bytes else _MOST_EPOCHS
     steps = _PROJECTOR_STEPS if has_new_projector else _STEPS
     epochs = min(most, max(1, round(steps / math.ceil(trained_rows / batch_size))))
-    rate = _LEARNING_RATES[method][not is_small_model]
+    rate = (_SFT_LEARNING_RATES if method == "sft" else _LEARNING_RATES)[not is_small_model]
     return {"epochs": epochs, "batchSize": batch_size} | ({"learningRate": rate} if rate else {})

@@ -1,6 +1,7 @@
 """Reads a source's rows as the job will, up to their tokens, and sums up what the job's settings depend on."""
 
 import json
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -53,6 +54,8 @@ class Survey:
     answer_bytes: list[int] = field(default_factory=list)
     json_answers: int = 0
     tool_calls: int = 0
+    # How many of the rated rows are desirable, and how many are not.
+    labels: Counter[bool] = field(default_factory=Counter)
     media_kinds: set[MediaKind] = field(default_factory=set)
     # These are hashes of the texts that the rows with media ask with.
     questions: set[int] = field(default_factory=set)
@@ -67,6 +70,8 @@ class Survey:
         self.all_bytes += len(written) + sum(map(len, files))
         for exchanged in _exchanges(example):
             self._add_exchange(exchanged, len(media))
+        if isinstance(example, AnnotatedAnswer):
+            self.labels[example.annotations["label"]] += 1
         if isinstance(example, Chat | Completion):
             self._add_answer(next(turn for turn in reversed(_messages(example)) if turn["role"] == "assistant"))
 

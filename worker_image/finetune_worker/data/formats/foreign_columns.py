@@ -96,7 +96,8 @@ def _judge(name: str, kind: str, value: object) -> str | None:
     truth, number = as_truth(value), as_number(value)
     if kind in _THUMBS:
         if truth is False or (kind == "kto_tag" and number == 0):
-            raise BadRow(f"the column {name} marks the answer as a bad one, and it would be learnt", advice=_ADVICE)
+            advice = f"{_ADVICE}, or learn from both kinds with method: kto"
+            raise BadRow(f"the column {name} marks the answer as a bad one, and it would be learnt", advice=advice)
         return None if truth or (kind == "kto_tag" and number == 1) else "The row is learnt whatever its label"
     if kind == _MASK:
         roles = [folded(role) for role in value.split(",")] if isinstance(value, str) else [""]

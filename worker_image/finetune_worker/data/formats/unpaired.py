@@ -1,5 +1,6 @@
 """The `unpaired` format: a prompt in any of its forms, one answer, and a label that says whether the answer is good."""
 
+import re
 from dataclasses import replace
 
 from finetune_worker.data.columns import Columns, as_number, folded
@@ -9,17 +10,26 @@ from finetune_worker.data.formats.prompt_completion import text_or_messages
 from finetune_worker.data.rows import AnnotatedAnswer, BadRow, Chat, Completion, with_answer
 
 # The second is LLaMA-Factory's.
-_LABELS = ("label", "kto_tag")
+LABELS = ("label", "kto_tag")
 # In these the answer ends the conversation.
 _CONVERSATIONS = {"messages": messages.read, "conversations": sharegpt.read}
 COLUMNS = ("completion", "label")
 ALTERNATIVES = tuple(
     (answer, label)
-    for label in _LABELS
+    for label in LABELS
     for answer in ("completion", "output", *_CONVERSATIONS)
     if (answer, label) != COLUMNS
 )
-_WORDS = dict.fromkeys(("yes", "good", "up", "👍"), True) | dict.fromkeys(("no", "bad", "down", "👎"), False)
+# Each pair has the desirable label first. PostgreSQL exports t and f, and a spreadsheet has its own language's words.
+_WORD_PAIRS = (
+    *("yes no", "y n", "t f", "good bad", "up down", "thumbsup thumbsdown", "👍 👎", "like dislike"),
+    *("positive negative", "desirable undesirable", "wahr falsch", "vrai faux", "verdadero falso"),
+)
+_WORDS = {word: not index for pair in _WORD_PAIRS for index, word in enumerate(pair.split())}
+# Between words, and after an emoji as its skin tone or its style.
+_IGNORED = re.compile(r"[-_ \U0001f3fb-\U0001f3ff\ufe0f]")
+# Products store a thumb down as 0 or as -1.
+_NUMBERS: dict[float | None, bool] = {1: True, 0: False, -1: False}
 
 
 def read(columns: Columns) -> AnnotatedAnswer:
@@ -51,16 +61,30 @@ def _last_answer(chat: Chat) -> Chat | Completion:
     return with_answer(replace(chat, messages=chat.messages[:asked]), chat.messages[asked:])
 
 
+def as_label(value: object) -> bool | None:
+    """Returns whether a cell rates an answer as desirable, or None if it is no such rating."""
+    if (number := as_number(value)) is None and isinstance(value, str):
+        return _WORDS.get(_IGNORED.sub("", folded(value)))
+    return _NUMBERS.get(number)
+
+
 def _label(columns: Columns) -> bool:
-    column = next(filter(columns.__contains__, _LABELS))
-    value = columns.get(column)
-    if isinstance(value, str) and folded(value) in _WORDS:
-        return _WORDS[folded(value)]
-    # Products store a thumb down as 0 or as -1.
-    if (number := as_number(value)) not in (1, 0, -1):
+    column = next(filter(columns.__contains__, LABELS))
+    if (label := as_label(value := columns.get(column))) is None:
         raise BadRow(
             f"the column {columns.name_in_file(column)} should be true or false, or 1 or 0",
             private=f"It is {value!r:.100}",
             advice="Fix the row, or make a label of a score with templates: {label: '{{ stars | int > 3 }}'}",
         )
-    return number == 1
+    if not label:
+        _warn_of_three_ratings(columns, as_number(value))
+    return label
+
+
+def _warn_of_three_ratings(columns: Columns, number: float | None) -> None:
+    warnings = columns.warnings
+    warnings.seen.add((warnings.file, "label", number))
+    if {(warnings.file, "label", each) for each in (0, -1)} <= warnings.seen:
+        warnings.add(
+            "the labels have both 0 and -1, and both count as undesirable. If 0 means unrated, remove its rows"
+        )
