@@ -8,12 +8,12 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.support.cases import ENGINE_MODULES, first_of_kind, in_matrix, one_and_the_matrix
+from tests.support.cases import ENGINE_MODULES, one_and_the_matrix
+from tests.support.method_cases import ENGINE_CASES, LORA
 from tests.support.models import prompts, save_tiny_model, write_rows
 from tests.support.plain_methods import Distill, stored_episodes
 from tests.support.reference import assert_parity, assert_same_run, plain_curve, plain_run
 from tests.support.trial import TWO, send
-from tests.worker.test_dpo import LORA, megatron
 
 pytestmark = [pytest.mark.gpu, pytest.mark.preload(*ENGINE_MODULES)]
 
@@ -40,19 +40,7 @@ def assert_as_the_plain_loop(trial):
     assert [line["reverseKl"] for line in trial.metrics] == pytest.approx([loss for loss, _ in trial.curve], abs=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("strategy", "nodes", "lora"),
-    [
-        first_of_kind({"type": "fsdp"}, TWO, LORA, id="fsdp-lora"),
-        in_matrix({"type": "ddp"}, 1, LORA, id="ddp-lora"),
-        in_matrix({"type": "ddp"}, 3, None, id="ddp-3"),
-        in_matrix({"type": "deepspeed"}, TWO, None, id="zero-2"),
-        in_matrix({"type": "deepspeed", "deepspeed": {"stage": 3}}, TWO, LORA, id="zero-3-lora"),
-        in_matrix({"type": "megatron-fsdp"}, TWO, None, id="megatron-fsdp"),
-        in_matrix(megatron(tensor=2), 2, LORA, id="megatron-tensor-lora"),
-        in_matrix(megatron(pipeline=2), 4, None, id="megatron-pipeline-data"),
-    ],
-)
+@pytest.mark.parametrize(("strategy", "nodes", "lora"), ENGINE_CASES)
 def test_it_samples_and_trains_as_the_plain_loop(trial_of, strategy, nodes, lora):
     trial = trial_of(lora=lora, strategy={**strategy, "microBatchTokens": 120})
     assert not trial.finish(nodes).report.notices

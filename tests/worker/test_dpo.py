@@ -9,6 +9,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.cases import ENGINE_MODULES, first_of_kind, in_matrix
+from tests.support.method_cases import LORA, megatron
 from tests.support.models import EXPERTS, pairs, save_adapter, write_rows
 from tests.support.plain_methods import Dpo, answers_of
 from tests.support.reference import assert_parity, assert_same_run, plain_curve, plain_run
@@ -16,7 +17,7 @@ from tests.support.trial import TWO, send
 
 pytestmark = [pytest.mark.gpu, pytest.mark.preload(*ENGINE_MODULES)]
 
-LORA, ROWS = {"rank": 2, "alpha": 6}, pairs(22)
+ROWS = pairs(22)
 
 
 @pytest.fixture(scope="module")
@@ -27,10 +28,6 @@ def trial_of(make_trial, tmp_path_factory):
         return make_trial(model, rows, method="dpo", data={"shuffle": False, **(data or {})}, **spec)
 
     return make
-
-
-def megatron(**degrees):
-    return {"type": "megatron", "parallelism": degrees}
 
 
 @pytest.mark.parametrize("lora", [first_of_kind(LORA, id="lora"), in_matrix(None, id="full")])

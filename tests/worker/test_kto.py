@@ -7,13 +7,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.cases import ENGINE_MODULES, first_of_kind, in_matrix, one_and_the_matrix
+from tests.support.cases import ENGINE_MODULES, one_and_the_matrix
+from tests.support.method_cases import ENGINE_CASES, LORA
 from tests.support.models import write_rows
 from tests.support.plain_methods import Kto, tokens_of
 from tests.support.ratings import ratings
 from tests.support.reference import assert_parity, assert_same_run, plain_curve, plain_run
 from tests.support.trial import TWO, send
-from tests.worker.test_dpo import LORA, megatron, reference_files
+from tests.worker.test_dpo import reference_files
 
 pytestmark = [pytest.mark.gpu, pytest.mark.preload(*ENGINE_MODULES)]
 
@@ -31,20 +32,7 @@ def trial_of(make_trial, tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize(
-    ("strategy", "nodes", "lora"),
-    [
-        first_of_kind({"type": "fsdp"}, TWO, LORA, id="fsdp-lora"),
-        in_matrix({"type": "ddp"}, 1, LORA, id="ddp-lora"),
-        in_matrix({"type": "ddp"}, 3, None, id="ddp-3"),
-        in_matrix({"type": "fsdp", "activationCheckpointing": "full"}, TWO, None, id="fsdp"),
-        in_matrix({"type": "deepspeed"}, TWO, None, id="zero-2"),
-        in_matrix({"type": "deepspeed", "deepspeed": {"stage": 3}}, TWO, LORA, id="zero-3-lora"),
-        in_matrix({"type": "megatron-fsdp"}, TWO, None, id="megatron-fsdp"),
-        in_matrix(megatron(tensor=2), 2, LORA, id="megatron-tensor-lora"),
-        in_matrix(megatron(pipeline=2), 4, None, id="megatron-pipeline-data"),
-    ],
-)
+@pytest.mark.parametrize(("strategy", "nodes", "lora"), ENGINE_CASES)
 def test_it_trains_as_the_plain_loop(trial_of, strategy, nodes, lora):
     trial = trial_of(lora=lora, strategy={**strategy, "microBatchTokens": 300}, training={"maxSteps": 8})
     trial.finish(nodes)
@@ -128,6 +116,19 @@ def test_interrupted_it_equals_the_undisturbed_run_and_scores_the_reference_once
     assert (reference_files(trial), len(stored)) == (stored, 2)
 
 
+@pytest.mark.parametrize("engine", one_and_the_matrix("ddp", "fsdp", "deepspeed", "megatron", "megatron-fsdp"))
+def test_a_run_of_many_epochs_starts_at_once_and_trains_alike_across_a_kill(trial_of, engine):
+    training = {"schedule": "constant", "maxSteps": 10**9}
+    trial = trial_of(lora=LORA, strategy={"type": engine}, training=training)
+    trial.run_until(2, TWO)
+    trial.attempt(TWO, 5, send(signal.SIGKILL))
+    trial.run_until(8, TWO)
+    short = trial_of(lora=LORA, training=training | {"maxSteps": 8})
+    assert_parity(trial.curve[:8], plain_curve(short.spec()))
+    assert max(line["kl"] for line in trial.metrics[:8]) > 0
+    assert len(reference_files(trial)) == 1
+
+
 @pytest.mark.matrix
 def test_a_continued_run_equals_an_undivided_one(trial_of):
     whole, first = (trial_of(lora=LORA, training={"schedule": "constant", "maxSteps": steps}) for steps in (8, 3))
@@ -157,3 +158,13 @@ def test_it_trains_on_simulated_gpus(trial_of, tmp_path, engine):
     trial.finish(2, strategy={"type": engine, "precision": "bf16"})
     assert_parity(trial.curve, plain_curve(trial.spec()), loss=0.03, norm=0.05)
     assert {"_flash_attention_backward", "sigmoid"} <= trial.gpu_operations.keys()
+
+
+@pytest.mark.matrix
+@pytest.mark.simulated_cuda
+def test_the_reference_is_swapped_in_on_simulated_gpus(make_trial, tmp_path):
+    rows, spec = write_rows(tmp_path / "rows.jsonl", ROWS[:4]), {"method": "kto", "kto": KTO, "lora": LORA}
+    trial = make_trial(None, rows, simulated_cuda=True, data={"shuffle": False}, training={"maxSteps": 4}, **spec)
+    trial.finish(2, strategy={"type": "fsdp", "precision": "fp32"})
+    assert_parity(trial.curve, plain_curve(trial.spec()))
+    assert len(reference_files(trial)) == 1

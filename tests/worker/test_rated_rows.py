@@ -51,10 +51,24 @@ def test_a_label_rates_only_the_last_answer_of_a_conversation(read):
 
 def test_labels_are_read_as_people_write_them(read):
     good, bad = [True, 1, 1.0, "TRUE", " True ", "1", "Yes", "👍"], [False, 0, -1, "FALSE", "0.0", "no", "Down"]
+    good += ["t", "WAHR", "thumbs_up", "👍🏽", "Like", "+1"]
+    bad += ["f", "FAUX", "Thumbs Down", "👎\ufe0f", "negative", "-1"]
     read(rated(*good, *bad), method="kto")
     assert labels(read) == [True] * len(good) + [False] * len(bad)
     read("Prompt;Completion;Label\r\n2+2?;four;TRUE\r\n2+2?;five;FALSE\r\n", name="rows.csv", method="kto")
     assert labels(read) == [True, False]
+
+
+def test_labels_of_three_numbers_get_a_warning_since_zero_may_mean_unrated(read):
+    read(rated(1, -1, -1), method="kto")
+    assert not read.warnings
+    read(rated(1, -1, 0), method="kto")
+    assert ["line 3: the labels have both 0 and -1" in warning for warning in read.warnings] == [True]
+
+
+def test_sft_names_kto_where_it_refuses_a_thumb_down(read):
+    with pytest.raises(InvalidData, match=r"line 2: .* with method: kto"):
+        read(rated(True, False))
 
 
 def test_a_template_makes_a_label_of_stars(read):
@@ -95,3 +109,11 @@ def test_the_review_counts_the_labels_and_warns_unless_the_weights_balance_them(
     review = KtoMethod.review(spec, Dataset(read.store, read.key))
     assert f"{good} desirable and {bad} undesirable" in review.notes[0]
     assert [advice in warning for warning in review.warnings] == ([True] if advice else [])
+
+
+@pytest.mark.parametrize(("metric", "warns"), [("exactMatch", True), ("validJson", False)])
+def test_the_review_warns_of_a_metric_that_would_expect_undesirable_answers(read, metric, warns):
+    read(rated(True, False), method="kto")
+    job = manifest(method="kto", data={"evalFraction": 0.2}, evaluation={"metrics": [{"name": metric}]})
+    review = KtoMethod.review(Spec.model_validate(job["spec"]), Dataset(read.store, read.key))
+    assert [metric in warning for warning in review.warnings] == [True] * warns

@@ -1,5 +1,6 @@
 """The interface of a training method, which turns per-token log-probabilities into a loss."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -49,6 +50,8 @@ class Needs:
     new_tokens: int = 0
     # Whether each rank keeps the model of step 0 in memory, as a reference model.
     keeps_initial_model: bool = False
+    # In a run of more epochs than this, the method swaps the reference model's weights into the engine in each step.
+    swaps_reference_beyond_epochs: float = math.inf
     # False if no setting makes the method use the engine's initial weights. A continued run then need not keep them.
     may_use_reference: bool = True
     # The logits are divided by this before the log-probabilities are taken, in training and in `measure` alike.

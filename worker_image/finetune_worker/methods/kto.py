@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,16 +17,21 @@ from finetune_worker.data.prefetcher import Step
 from finetune_worker.data.rows import Row
 from finetune_worker.methods.base import DataReview, Figures, Method, Needs, Objective, Pause, Run
 from finetune_worker.methods.reference_scores import ReferenceScores, scores_of
+from finetune_worker.rollout.built_in_metrics import NEED_NO_ANSWER
+from finetune_worker.rollout.reference import EngineReference
 
 # The desirable rows together should weigh about as much as the undesirable ones.
 _LEAST_BALANCE, _MOST_BALANCE = 3 / 4, 4 / 3
 _TALLIES = 5
+# Each epoch pairs the rows anew. The reference scores all of a short run's pairs beforehand, which takes no memory. A
+# longer run would start late that way, so it keeps the reference's weights on the host and scores them step by step.
+_EPOCHS_SCORED_AHEAD = 3
 
 
 class KtoMethod(Method):
     @staticmethod
     def needs(spec: Spec) -> Needs:
-        return Needs(has_dropout=False, joins_rows=True)
+        return Needs(has_dropout=False, joins_rows=True, swaps_reference_beyond_epochs=_EPOCHS_SCORED_AHEAD)
 
     @staticmethod
     def review(spec: Spec, train: Dataset) -> DataReview:
@@ -42,17 +48,28 @@ class KtoMethod(Method):
                 f"The labels are {counts}, and the weights do not make up for that, so one kind outweighs the other. "
                 f"Set kto: {{{weights}}}."
             )
+        compared = [
+            each.name for each in spec.evaluation.metrics if each.is_built_in and each.name not in NEED_NO_ANSWER
+        ]
+        if compared and bad and spec.data.eval_fraction:
+            review.warnings.append(
+                f"The metric {compared[0]} takes a held-out row's answer for the right one, even if it is undesirable. "
+                "Give data.eval only desirable rows, in place of data.evalFraction."
+            )
         return review
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         assert run.attempt
         self._settings, reference = self.spec.kto, ReferenceScores(self)
-        self._reference = reference.by_row("train", run.train, run.order.first_epoch())[:, 0]
-        # Each epoch pairs the rows anew, and the engine has the reference's weights only now.
+        self._reference = reference.by_row("train", run.train, epoch := run.order.first_epoch())[:, 0]
         numbers = range(run.attempt.identity.start_step + 1, run.order.total_steps + 1)
-        steps = [run.order.rows_of(number) for number in numbers]
-        self._mismatched = dict(zip(numbers, self._mismatched_means(reference, "train", run.train, steps), strict=True))
+        self._mismatched: dict[int, float] = {}
+        if len(numbers) > _EPOCHS_SCORED_AHEAD * len(epoch):
+            self._engine_reference = EngineReference(self.strategy)
+        else:
+            means = self._mismatched_means(reference, "train", run.train, list(map(run.order.rows_of, numbers)))
+            self._mismatched = dict(zip(numbers, means, strict=True))
         if run.held_out:
             # A part is a step's batch, since the KL term would otherwise depend on the world size.
             self.part_size = self.spec.training.batch_size
@@ -61,7 +78,7 @@ class KtoMethod(Method):
             self._held_out_mismatched = self._mismatched_means(reference, "eval", run.held_out, parts)
 
     def objective(self, step: Step, pause: Pause) -> Objective:
-        kl, device = self._kl(step.rows, self._mismatched[step.number], pause), self.group.device
+        kl, device = self._kl(step.rows, self._mismatched.get(step.number), pause), self.group.device
         reference, labels = self._reference[step.indices].to(device), _labels(step.rows).to(device)
         tallies = reference.new_zeros(_TALLIES)
 
@@ -95,12 +112,19 @@ class KtoMethod(Method):
         rewards, is_right = self._settings.beta * log_ratios, torch.where(labels, log_ratios > kl, log_ratios < kl)
         return torch.stack([rewards * labels, labels, rewards * ~labels, ~labels, is_right]).sum(1)
 
-    def _kl(self, rows: Sequence[Row], reference: float, pause: Pause) -> float:
-        """Estimates how far the policy has moved as a whole, on answers that do not belong to their prompts."""
+    def _kl(self, rows: Sequence[Row], reference: float | None, pause: Pause) -> float:
+        """Estimates how far the policy has moved as a whole, on answers that do not belong to their prompts.
+
+        `reference` is the reference's mean score of those, if it has been stored.
+        """
         if len(rows) < 2:
             return 0.0
         mismatched = _mismatched(rows, self.setup.longest_sequence)
-        return max(0.0, scores_of(self, self.deal(mismatched), mismatched, pause).mean().item() - reference)
+        score = partial(scores_of, self, self.deal(mismatched), mismatched, pause)
+        if reference is None:
+            with self._engine_reference.swapped_in():
+                reference = score().mean().item()
+        return max(0.0, score().mean().item() - reference)
 
     def _mismatched_means(
         self, reference: ReferenceScores, name: str, dataset: Dataset, steps: list[list[int]]

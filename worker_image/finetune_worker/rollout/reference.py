@@ -43,15 +43,16 @@ class EngineReference:
             found[id(batch)] = log_probs.contiguous()
             return log_probs.new_zeros(1)
 
-        with self._swapped_in(), heartbeat.during("scoring with the reference model"):
+        with self.swapped_in():
             self._strategy.measure(on_device, keep)
         return [found.get(id(batch)) for batch in on_device]
 
     @contextmanager
-    def _swapped_in(self) -> Iterator[None]:
-        """After an exception the attempt ends, and a last save reads the policy from the host.
+    def swapped_in(self) -> Iterator[None]:
+        """The engine has the reference's weights inside this block.
 
-        Swapping back then would take collectives, which the other ranks are not in.
+        After an exception the attempt ends, and a last save reads the policy from the host. Swapping back then would
+        take collectives, which the other ranks are not in.
         """
         if not self._strategy.live_state.is_in_engine:
             raise RuntimeError("The reference model cannot score while the engine's state is on the host.")
@@ -63,7 +64,8 @@ class EngineReference:
             [TensorShard(each.name, each.offsets, next(copies)) if each.name in self._names else each for each in state]
         )
         self._load(self._reference, weights)
-        yield
+        with heartbeat.during("scoring with the reference model"):
+            yield
         self._load(self._policy, weights)
         self._strategy.live_state.switch_to(None)
 
