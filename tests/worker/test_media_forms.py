@@ -218,6 +218,8 @@ def test_a_text_that_only_names_where_it_is_from_stays_text_with_a_warning(read)
     ]
     assert read({"image_url": "img/cat.png", "prompt": "Hm?", "completion": "So."}) == ["Hm? | So."]
     assert "set columns: {image: image_url}" in read.warnings[0]
+    assert read({"photo": {"bytes": CAT}, "prompt": "Hm?", "completion": "So."}, name="a.parquet") == ["Hm? | So."]
+    assert "set columns: {image: photo}" in read.warnings[0]
 
 
 PLAIN = {"prompt": "Hm?", "completion": "So."}
