@@ -18,6 +18,9 @@ from tests.e2e.test_cluster_storage import serve_a_bucket
 from tests.support.cluster_job import ONE_THREAD, SABOTEUR
 from tests.support.command import FINETUNE
 from tests.support.jobs import ROOT, manifest
+from tests.support.media_inputs import stock_log_probs, stock_model, stock_processor
+from tests.support.media_rows import media_chats
+from tests.support.models import write_rows
 from tests.support.tenant import Tenant
 from tests.support.waiting import wait_for
 
@@ -120,6 +123,46 @@ def test_the_example_notebook_takes_a_csv_file_through_an_eviction_to_a_model(cl
     assert re.search(r"^exactMatch +0\.0000 +1\.0000", text, re.MULTILINE), text
     assert any('<progress value="60" max="60">' in output.get("data", {}).get("text/html", "") for output in outputs)
     assert ("Evicted" in text, text.split()[-1]) == (True, "shipping"), text
+
+
+@pytest.mark.matrix
+def test_clips_and_an_audio_encoder_are_uploaded_and_come_back_as_a_whole_model(cluster_job, user, tiny_whisper):
+    folder, job = user.folder, cluster_job
+    shutil.copytree(tiny_whisper, folder / "whisper")
+    chats, (held_out,) = media_chats(folder, "audio", 8, items=(1,)), media_chats(folder, "audio", 1, seed=1)
+    (folder / "media/unnamed.wav").write_bytes(b"No row names this.")
+    # The training rows lie beside the clips' folder, and the last names its clip by an absolute path.
+    starts = [*[".."] * 7, folder]
+    for start, chat in zip(starts, chats, strict=True):
+        part = chat["messages"][0]["content"][0]
+        part["path"] = f"{start}/{part['path']}"
+    (folder / "rows").mkdir()
+    write_rows(folder / "rows/train.jsonl", chats)
+    write_rows(folder / "eval.jsonl", [held_out])
+    spec = {
+        "model": {"path": "tiny", "audioEncoder": {"path": "whisper"}},
+        "data": {"train": [{"path": "rows/train.jsonl"}], "eval": [{"path": "eval.jsonl"}]},
+        "training": {"maxSteps": 4, "batchSize": 4, "learningRate": 0.01},
+        "evaluation": {"metrics": [{"name": "wordErrorRate"}], "maxNewTokens": 2},
+        "workers": {"env": ONE_THREAD, "nodes": 2},
+    }
+    (folder / "job.yaml").write_text(json.dumps(local_job(job, **spec)))
+
+    submit = user.finetune("submit", "job.yaml", "--follow")
+    for name in ("tiny", "whisper"):
+        shutil.rmtree(folder / name)
+    user.finetune("download", "job", "--to", "model")
+
+    uploaded = job.claim.execute("find", f"/storage/{UPLOADS}", "-name", "*.wav", "-printf", "%f\n").stdout.split()
+    assert sorted(uploaded) == [f"{seed}.wav" for seed in sorted(map(str, [*range(8), 1000]))]
+    assert "wordErrorRate" in submit.stdout + submit.stderr
+    # The two pods share the frozen encoder's outputs, so the second epoch encodes nothing.
+    assert [line["encodedItems"] for line in job.metrics] == [4, 4, 0, 0]
+    model, processor = stock_model(folder / "model"), stock_processor(folder / "model")
+    loss = -stock_log_probs(model, processor, held_out["messages"], folder).mean().item()
+    evaluation = job.status["evaluation"]
+    assert evaluation["loss"] == pytest.approx(loss, rel=1e-4) != evaluation["baseline"]["loss"]
+    assert user.helpers == []
 
 
 @pytest.mark.matrix
