@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from tests.support.trial import read_metrics
 
 # These say when and by which attempt a step was made.
-_CIRCUMSTANCES = ("attempt", "writer", "time", "seconds", "microBatches")
+_CIRCUMSTANCES = ("attempt", "writer", "time", "seconds", "microBatches", "compiled")
 
 
 def _tolerance(release, name):

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 
 from finetune_worker.common.errors import CheckpointsDamaged, JobError
-from finetune_worker.run import continuation, encoded, identity
+from finetune_worker.run import compiled, continuation, encoded, identity
 from finetune_worker.run.checkpoint_files import CheckpointFiles
 from finetune_worker.run.exported_files import is_whole
 from finetune_worker.run.identity import Identity
@@ -57,8 +57,8 @@ def plan_pruning(store: Store) -> Pruning:
     reference = continuation.reference_of(run.fork)
     copies = (copy.folder for copy in (continuation.START, continuation.REFERENCE) if copy != reference)
     checkpoints += [folder for folder in copies if store.names_in(folder)]
-    # A run deletes this cache when it finishes, unless it is killed just then.
-    cache = [encoded.FOLDER] if store.names_in(encoded.FOLDER) else []
+    # A run deletes the encoder's cache when it finishes, unless it is killed just then.
+    cache = [folder for folder in (encoded.FOLDER, compiled.FOLDER) if store.names_in(folder)]
     # A run that could not find its parent's data files has only these tokens of them.
     if run.fork and run.fork.borrows_data:
         return Pruning(checkpoints, cache, kept)

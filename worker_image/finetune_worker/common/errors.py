@@ -105,6 +105,16 @@ class WaitingForJob(JobError):
     kind = "Waiting"
 
 
+class CompiledCodeFailed(JobError):
+    """The next attempt runs uncompiled, so this spends none of the job's failures."""
+
+    kind = "Waiting"
+
+
+class NotCompilable(Exception):
+    """Says why a job with `strategy.compile` goes on uncompiled, in words that follow "because"."""
+
+
 def first_line(error: BaseException) -> str:
     """Returns the first line of a library's exception, short enough to quote."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:400]

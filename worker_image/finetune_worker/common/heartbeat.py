@@ -5,7 +5,7 @@ import resource
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 _MIN_INTERVAL_SECONDS = 0.2
 
@@ -42,19 +42,30 @@ def during(activity: str | None) -> Iterator[None]:
         begin(before)
 
 
-@contextmanager
-def while_data_moves(activity: str) -> Iterator[None]:
+def for_up_to(activity: str, seconds: float) -> AbstractContextManager[None]:
+    """Sends heartbeats for so long, for work whose progress cannot be seen at all."""
+    deadline = time.monotonic() + seconds
+    return _while_changing(activity, lambda: min(time.monotonic(), deadline))
+
+
+def while_data_moves(activity: str) -> AbstractContextManager[None]:
     """Sends heartbeats while the process reads, writes or fills memory, for library calls that report no progress."""
-    done = threading.Event()
 
     def moved() -> int:
         usage = resource.getrusage(resource.RUSAGE_SELF)
         return usage.ru_inblock + usage.ru_oublock + usage.ru_majflt + usage.ru_maxrss
 
+    return _while_changing(activity, moved)
+
+
+@contextmanager
+def _while_changing(activity: str, progress: Callable[[], float]) -> Iterator[None]:
+    done = threading.Event()
+
     def watch() -> None:
-        before = moved()
+        before = progress()
         while not done.wait(_MIN_INTERVAL_SECONDS):
-            if before != (before := moved()):
+            if before != (before := progress()):
                 beat()
 
     threading.Thread(target=watch, daemon=True).start()

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
@@ -17,10 +18,16 @@ def replace_apply_rotary_pos_emb(model: torch.nn.Module, replacement: Callable[.
     """Replaces `apply_rotary_pos_emb` in the model's family, if the family has Llama's code for it.
 
     Attention layers call it as a function of the family's Python module, so it is replaced for the whole process.
+    The compiler still sees the plain code, which it fuses with its neighbours.
     """
+
+    @wraps(replacement)
+    def unless_compiling(*args: Any, **kwargs: Any) -> Any:
+        return (apply_rotary_pos_emb if torch.compiler.is_compiling() else replacement)(*args, **kwargs)
+
     family = sys.modules[type(model).__module__]
     if all(is_same_code(getattr(family, name, None), known) for name, known in _LLAMA_FUNCTIONS.items()):
-        replace(family, "apply_rotary_pos_emb", replacement)
+        replace(family, "apply_rotary_pos_emb", unless_compiling)
 
 
 def reset_dynamic_rope(rotary: Any) -> None:

@@ -1,5 +1,6 @@
 """The private names of transformers that the worker uses, each for want of a public one that does the same."""
 
+import copy
 from typing import Any
 
 import jinja2
@@ -9,6 +10,13 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 def attention_implementation(config: Any) -> str:
     """Returns the name of the attention that a model uses, such as "sdpa". Only the setter is public."""
     return config._attn_implementation
+
+
+def with_attention(config: Any, implementation: str) -> Any:
+    """Returns a copy of a configuration that names another attention. The public setter needs a whole model."""
+    copied = copy.deepcopy(config)
+    copied._attn_implementation = implementation
+    return copied
 
 
 def compile_chat_template(source: str) -> jinja2.Template:

@@ -33,6 +33,8 @@ class StepRecord(Document):
     supervised_tokens: int
     # The count is over all ranks, without dummy micro-batches. The first release's lines do not have it.
     micro_batches: int | None = None
+    # Whether every rank ran the step compiled. The first release's lines do not have it.
+    compiled: bool | None = None
     attempt: int
     # Unlike `attempt`, the writer number does not start again when the job is created again.
     writer: int

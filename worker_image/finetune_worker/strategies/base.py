@@ -17,7 +17,7 @@ from torch import Tensor
 from finetune_api import how
 from finetune_api.spec import Spec
 from finetune_worker.checkpoint.live_state import LiveState
-from finetune_worker.common.errors import InvalidStrategy
+from finetune_worker.common.errors import InvalidStrategy, NotCompilable
 from finetune_worker.data.context_shares import with_share
 from finetune_worker.data.micro_batches import MicroBatch, micro_batches
 from finetune_worker.data.rows import Row
@@ -31,6 +31,7 @@ from finetune_worker.models.model_spec import ModelSpec
 from finetune_worker.models.packing_limits import unsplittable
 
 if TYPE_CHECKING:
+    from finetune_worker.models.compiled.region import Region
     from finetune_worker.models.media_feed.feed import MediaFeed
 
 # A loss function takes the fp32 log-probability of each target token of a micro-batch, and that micro-batch. It
@@ -119,6 +120,7 @@ class Strategy(ABC):
     pads_up_to: int = 0
     # True if the forward pass reads the trainable weights in fp32 under autocast, and not as copies in its own dtype.
     autocasts_weights: bool = False
+    _adopted: LogProbModel | None = None
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -127,6 +129,7 @@ class Strategy(ABC):
 
     def adopt(self, log_prob_model: LogProbModel) -> None:
         """For an engine that trains a transformers model: takes over what the probe has found, and sets `packs`."""
+        self._adopted = log_prob_model
         self.packs, self.pads_up_to = log_prob_model.packs, log_prob_model.pads_up_to
         if self._context_group is not None and log_prob_model.packing_obstacle:
             raise unsplittable(self._context_group.size(), log_prob_model.packing_obstacle)
@@ -192,6 +195,15 @@ class Strategy(ABC):
             f"strategy.type {self.setup.spec.strategy.type} cannot swap the reference model's weights in, which "
             "grpo.beta needs with rollouts.replicas above 0. Set one of the two to 0, or choose another engine."
         )
+
+    def regions_to_compile(self) -> "list[Region]":
+        """Returns the modules that `strategy.compile` compiles, or raises NotCompilable on every rank."""
+        settings = self.setup.spec.strategy
+        if not self._adopted:
+            raise NotCompilable(f"strategy.type {settings.type} has nothing to compile")
+        from finetune_worker.models.compiled.layers import compiled_layers
+
+        return compiled_layers(self._adopted, self.setup.longest_sequence, settings.activation_checkpointing)
 
     @abstractmethod
     def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:

@@ -44,9 +44,9 @@ def enable_fast_paths(log_prob_model: LogProbModel, setup: Setup, forward: Forwa
     forward = forward or log_prob_model
     vocabulary = log_prob_model.model.config.get_text_config().vocab_size
     length = min(_PROBE_LENGTH, setup.longest_sequence)
-    first, other = (_random_sequence(index, length, vocabulary) for index in range(2))
+    first, other = (random_sequence(index, length, vocabulary) for index in range(2))
     # This sequence is shorter than the other two, so that it needs padding in a micro-batch with either.
-    second = _random_sequence(2, length - length // 4, vocabulary)
+    second = random_sequence(2, length - length // 4, vocabulary)
     same_prefix = _with_another_suffix(second, vocabulary)
 
     def micro_batch(*sequences: TokenSequence) -> MicroBatch:
@@ -123,7 +123,7 @@ def _first_on_any_rank(setup: Setup, obstacle: str | None) -> str | None:
     return next(filter(None, setup.group.control.all_gather(obstacle)), None)
 
 
-def _random_sequence(index: int, length: int, vocabulary: int) -> TokenSequence:
+def random_sequence(index: int, length: int, vocabulary: int) -> TokenSequence:
     ids = seeds.hash_each(np.arange(length), seeds.derive("probe", index)) % np.uint64(vocabulary)
     return TokenSequence.of(ids.tolist(), [True] * length)
 

@@ -26,6 +26,7 @@ from finetune_worker.run.identity import Identity
 from finetune_worker.storage.bucket_store import BucketStore
 from finetune_worker.storage.paths import Inputs
 from finetune_worker.strategies.base import Setup, Strategy
+from finetune_worker.trainer.compilation import Compilation, compile_if_asked
 from finetune_worker.trainer.context import AttemptContext
 from finetune_worker.trainer.forking import load_copied
 
@@ -45,6 +46,7 @@ class Components:
     held_out: Dataset | None
     batch_sampler: BatchSampler
     attempt: Attempt
+    compilation: Compilation
 
 
 def build(context: AttemptContext) -> Components:
@@ -58,6 +60,7 @@ def build(context: AttemptContext) -> Components:
     with heartbeat.while_data_moves("loading the model"):
         scorers = scoring_models.locate_all(needs.scoring_models, inputs, run.identity.scoring_models)
         strategy = _build_strategy(context, needs, scorers)
+    compilation = compile_if_asked(context, strategy)
     heartbeat.begin(f"preparing for {spec.method}")
     key = run.identity.data_key
     train, held = Dataset(store, key), held_out(store, key, run.data)
@@ -68,14 +71,15 @@ def build(context: AttemptContext) -> Components:
     attempt = Attempt(context.launch, run.identity, context.reporter.announce, context.reporter.log_and_warn)
     frozen = {name: scoring_models.model_spec_of(needs.scoring_models[name], scorers[name], spec) for name in scorers}
     turn_end_ids, fence = run.data.turn_end_ids, context.fence
-    method = method_class(
-        Run(strategy, train, held, batch_sampler, key, turn_end_ids, store, fence, user_code, attempt, frozen)
-    )
+    with compilation.guard():
+        method = method_class(
+            Run(strategy, train, held, batch_sampler, key, turn_end_ids, store, fence, user_code, attempt, frozen)
+        )
     if context.launch.local_rank == 0:
         # All initial weights have been read by now, some time after rank 0 took the model's fingerprint.
         strategy.setup.model_spec.files.require_unchanged()
     identity = _with_chosen_precision(context, strategy.setup)
-    return Components(identity, strategy.setup, strategy, method, train, held, batch_sampler, attempt)
+    return Components(identity, strategy.setup, strategy, method, train, held, batch_sampler, attempt, compilation)
 
 
 def load_model_spec(context: AttemptContext, has_dropout: bool = True) -> ModelSpec:

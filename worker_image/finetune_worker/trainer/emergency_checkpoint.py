@@ -12,9 +12,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+import torch
 import torch.distributed as dist
 
-from finetune_worker.common.errors import JobError
+from finetune_worker.common.errors import CompiledCodeFailed, JobError
 from finetune_worker.common.launch import ABORT, DRAIN, SAVE
 from finetune_worker.distributed.group import lost_a_peer
 from finetune_worker.trainer.loop import Loop
@@ -42,9 +43,10 @@ class EmergencyCheckpoint:
         """Runs the loop under this protection, and returns what `Loop.run` does. Call it from the main thread."""
         self._start_listening()
         try:
-            return self._loop.run()
+            with self._loop.compilation.guard():
+                return self._loop.run()
         except Exception as error:
-            if lost_a_peer(error):
+            if lost_a_peer(error) or isinstance(error, CompiledCodeFailed):
                 self._save_alone_and_exit(error)
             raise
         finally:
@@ -114,7 +116,7 @@ class EmergencyCheckpoint:
             saved = loop.barrier.is_consistent_within(_UPDATE_SECONDS) and loop.checkpointer.save_alone(
                 loop.saved_state()
             )
-        except (JobError, OSError) as problem:
+        except (JobError, OSError, torch.AcceleratorError) as problem:
             log.warning("The last step was not saved. %s", problem)
         # After an abandoned step, the peers that have saved leave the loop in the middle of a collective.
         self._exit_rank(None if saved and self._abandoned else error)

@@ -23,6 +23,7 @@ from finetune_worker.optim.loss_scale import LossScale
 from finetune_worker.optim.schedule import learning_rate
 from finetune_worker.run.manifest import AUTOCAST, BEST_METRIC, PRECISION
 from finetune_worker.strategies.base import Strategy
+from finetune_worker.trainer.compilation import Compilation
 from finetune_worker.trainer.evaluator import Evaluator
 from finetune_worker.trainer.recorder import Recorder
 from finetune_worker.trainer.update_barrier import UpdateBarrier
@@ -62,6 +63,7 @@ class Loop:
     start_step: int = 0
     stop_requested: threading.Event = field(default_factory=threading.Event)
     save_requested: threading.Event = field(default_factory=threading.Event)
+    compilation: Compilation = field(default_factory=Compilation)
 
     def run(self) -> bool:
         """Trains until the end or a request to stop, and saves the last step. Returns whether it reached the end."""
@@ -144,10 +146,12 @@ class Loop:
         if self.save_requested.is_set():
             self.save_requested.clear()
             save_is_due = True
-        (loss, batches, *tallies), flags = group.sum(
+        (loss, batches, *tallies), (*flags, has_missed) = group.sum(
             [local_loss / scale, local_micro_batches, objective.tallies, strategy.tallies()],
-            [self.stop_requested.is_set(), save_is_due],
+            [self.stop_requested.is_set(), save_is_due, self.compilation.take_miss()],
         )
+        if has_missed:
+            self.compilation.note_miss()
         of_method, of_engine = tallies[: objective.tallies.numel()], tallies[objective.tallies.numel() :]
         with self.barrier.updating(step):
             if not math.isfinite(loss):
@@ -162,7 +166,8 @@ class Loop:
                 raise _diverged("gradient's norm", norm, step)
             train_state.step = step
             figures = {"loss": loss, "grad_norm": norm if updated else None, "learning_rate": rate}
-            figures |= {"micro_batches": round(batches), **objective.figures(of_method), **strategy.figures(of_engine)}
+            figures |= {"micro_batches": round(batches), "compiled": not has_missed}
+            figures |= {**objective.figures(of_method), **strategy.figures(of_engine)}
             self.recorder.finished(step, objective.rows, figures, time.monotonic() - began, self._evaluates(step))
         return flags
 

@@ -52,7 +52,8 @@ def resume(context: AttemptContext, components: Components) -> tuple[Loop, Leade
     def load_start() -> CheckpointReader | None:
         return load_copied(context, strategy, START, fork.keeps_moments) if fork else None
 
-    baseline = baseline_of(context, identity, evaluator, load_start) if evaluator else None
+    with components.compilation.guard():
+        baseline = baseline_of(context, identity, evaluator, load_start) if evaluator else None
     heartbeat.begin("loading a checkpoint")
     retention = Retention(spec, store)
     catalog = CheckpointCatalog(store, fence, identity, state_shapes(setup.model_spec.trainable), retention)
@@ -97,6 +98,7 @@ def resume(context: AttemptContext, components: Components) -> tuple[Loop, Leade
         barrier=UpdateBarrier(train_state.step),
         start_step=identity.start_step,
         stop_requested=components.attempt.stop_requested,
+        compilation=components.compilation,
     )
     return loop, leader
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from finetune_api import how
 from finetune_worker.common import heartbeat
+from finetune_worker.common.errors import NotCompilable
 from finetune_worker.data.micro_batches import MicroBatch
 from finetune_worker.distributed.tensor_shards import STATE_KINDS, TensorShard, flat_range, state_name
 from finetune_worker.models.log_prob_model import LogProbModel
@@ -22,6 +24,9 @@ from finetune_worker.strategies.deepspeed.media_calls import require_the_same_ca
 from finetune_worker.strategies.deepspeed.zero_stages import ZeroStage1And2, ZeroStage3
 from finetune_worker.strategies.measuring import measure_each
 from finetune_worker.strategies.probe import enable_fast_paths
+
+if TYPE_CHECKING:
+    from finetune_worker.models.compiled.region import Region
 
 
 class DeepSpeedStrategy(Strategy):
@@ -68,6 +73,12 @@ class DeepSpeedStrategy(Strategy):
 
     def weights_changed(self) -> None:
         self._zero_stage.copy_master_to_model(self._zero_optimizer)
+
+    def regions_to_compile(self) -> "list[Region]":
+        if self.shards_weights(self.setup.spec.strategy):
+            # It releases a weight by swapping its data, which a view that a compiled graph has saved would keep alive.
+            raise NotCompilable("strategy.type deepspeed is compiled only at strategy.deepspeed.stage 1 or 2")
+        return super().regions_to_compile()
 
     def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
         losses = []

@@ -28,7 +28,10 @@ def silence_warnings() -> None:
 
 
 def disable_compilation() -> None:
-    """Megatron would compile its small functions for each new number of tokens, and workers may have no compiler."""
+    """Megatron would compile its small functions for each new number of tokens, and workers may have no compiler.
+
+    With `strategy.compile`, `fusions` has graphs for any number of tokens, and runs them in spite of this.
+    """
     torch.compiler.set_stance("force_eager")
 
 

@@ -40,12 +40,20 @@ class PackedSequences(PackedSeqParams):
     rotation: tuple[Tensor, ...] = ()
 
 
+class Rotation(torch.nn.Module):
+    """Applies the rotary embedding. It is a module so that `fusions` can find it."""
+
+    def forward(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        return apply_rotary_pos_emb(query, key, cos, sin)
+
+
 class PackedAttention(torch.nn.Module):
     """Rotates, and attends within packed sequences, which Megatron cannot do without Transformer Engine."""
 
     def __init__(self, config: TransformerConfig, window: int | None, **_options: Any) -> None:
         super().__init__()
         self._scale, self._dropout, self._window = config.softmax_scale, config.attention_dropout, window
+        self._rotation = Rotation()
 
     def forward(
         self,
@@ -61,7 +69,7 @@ class PackedAttention(torch.nn.Module):
         assert layout
         query, key, value = ((states[:-padding] if padding else states).squeeze(1) for states in (query, key, value))
         cos, sin = packed_seq_params.rotation
-        query, key = apply_rotary_pos_emb(query, key, cos, sin)
+        query, key = self._rotation(query, key, cos, sin)
         options = AttentionOptions(self._scale, self._dropout * self.training, layout.binding(self._window))
         output = attend(query, key, value, layout, options).flatten(1)
         return (pad(output, (0, 0, 0, padding)) if padding else output)[:, None]

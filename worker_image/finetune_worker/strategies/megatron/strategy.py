@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -18,6 +18,9 @@ from finetune_worker.strategies.megatron import adapters, compat, families, limi
 from finetune_worker.strategies.megatron.optimizer import DistributedAdamW
 from finetune_worker.strategies.megatron.pipeline_stage import PipelineStage
 from finetune_worker.strategies.megatron.placement import ParallelMode
+
+if TYPE_CHECKING:
+    from finetune_worker.models.compiled.region import Region
 
 
 class MegatronStrategy(Strategy):
@@ -58,6 +61,11 @@ class MegatronStrategy(Strategy):
 
     def weights_changed(self) -> None:
         self._optimizer.copy_master_to_model()
+
+    def regions_to_compile(self) -> "list[Region]":
+        from finetune_worker.strategies.megatron.fusions import fusions_of
+
+        return fusions_of(self._model.module)
 
     def accumulate(self, batches: Sequence[MicroBatch], loss_of: LossFunction) -> Tensor:
         runtime.seed_step(self.setup.group.rank)
