@@ -50,7 +50,7 @@ COPY crds crds
 COPY operator operator
 COPY worker_image worker_image
 # The wheel's extras to install, separated by commas.
-ARG EXTRAS=worker,deepspeed,megatron
+ARG EXTRAS=worker,deepspeed,megatron,linear-attention
 RUN --mount=type=bind,from=wheels,target=/wheels --mount=type=secret,id=pip,target=/etc/pip.conf \
     DS_BUILD_OPS=0 /opt/venv/bin/pip install --no-cache-dir --find-links /wheels -c constraints.txt ".[${EXTRAS}]"
 
