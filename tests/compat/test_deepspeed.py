@@ -204,3 +204,12 @@ def test_stage_3_runs_numactl_in_a_backward_pass_unless_patched(spec, group):
     assert programs_of_a_step() == {"numactl"}
     on_cpu.skip_numactl()
     assert programs_of_a_step() == set()
+
+
+@runs_on_ranks()
+def test_deepspeed_refuses_to_overlap_stage_1_when_the_loop_counts_the_micro_batches(spec, group):
+    start_without_cpu_patches()
+    config = config_of(1, managed_gradient_accumulation=False)
+    config["zero_optimization"]["overlap_comm"] = True
+    with pytest.raises(AssertionError, match="overlap_comm only with ZeRO stage 2"):
+        our_engine(linear(), config)

@@ -1,8 +1,9 @@
 """Streams and events. All work is finished when its call returns, so they have nothing to order."""
 
 import functools
+import threading
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager
 
 import torch
 
@@ -10,11 +11,28 @@ from tests.support.simulated_cuda import downloads
 from tests.support.simulated_cuda.runtime import resolve
 
 
+class _Current(threading.local):
+    stream = None
+
+
+_current = _Current()
+
+
+@contextmanager
+def _using(stream):
+    before, _current.stream = _current.stream, stream or _current.stream
+    try:
+        yield
+    finally:
+        _current.stream = before
+
+
 def install():
     main_stream = functools.cache(Stream)
     torch.cuda.Stream, torch.cuda.Event = Stream, Event
-    torch.cuda.current_stream = torch.cuda.default_stream = lambda device=None: main_stream(_gpu(device))
-    torch.cuda.stream = lambda stream: nullcontext()
+    torch.cuda.default_stream = lambda device=None: main_stream(_gpu(device))
+    torch.cuda.current_stream = lambda device=None: _current.stream or main_stream(_gpu(device))
+    torch.cuda.stream = _using
     torch.cuda.set_stream = lambda stream: None
     torch.cuda.is_current_stream_capturing = lambda: False
 

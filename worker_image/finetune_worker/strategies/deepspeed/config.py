@@ -4,11 +4,9 @@ from typing import Any
 
 import torch
 
+from finetune_worker.distributed.buckets import bucket_elements
 from finetune_worker.models.model_spec import decoder_layers
 from finetune_worker.strategies.base import Setup
-
-# A bucket of this many elements already saturates a link, and a larger one only takes more memory.
-_LARGEST_BUCKET = 2**26
 
 
 def config_for(setup: Setup, model: Any) -> dict[str, Any]:
@@ -39,9 +37,13 @@ def _zero_config(setup: Setup, model: Any) -> dict[str, Any]:
     layer_size = max(
         sum(weight.numel() for weight in module.parameters()) for module in decoder_layers(model) or [model]
     )
-    # The default buckets are larger than a small model.
-    bucket_size = min(layer_size, _LARGEST_BUCKET)
-    zero: dict[str, Any] = {"stage": settings.deepspeed.stage, "reduce_bucket_size": bucket_size}
+    bucket_size = bucket_elements(layer_size)
+    zero: dict[str, Any] = {
+        "stage": settings.deepspeed.stage,
+        "reduce_bucket_size": bucket_size,
+        # DeepSpeed refuses this at stage 1, which reduces once a step, unless it counts the micro-batches itself.
+        "overlap_comm": settings.deepspeed.stage > 1,
+    }
     if settings.deepspeed.stage == 3:
         zero |= {
             "sub_group_size": bucket_size,
