@@ -51,6 +51,11 @@ def squared_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     return torch.stack(foreach_norm(parts)).double().square().sum().to(device)
 
 
+def sum_over_ranks(value: Tensor) -> float:
+    dist.all_reduce(value)
+    return value.item()
+
+
 def unscale_and_clip_factor(norm: float, max_norm: float, loss_scale: float) -> float:
     """Returns the factor that removes the loss scale from a gradient and clips it. `norm` is its unscaled norm."""
     return (min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0) / loss_scale
@@ -74,21 +79,31 @@ class AdamW:
         for shard in weights:
             init_moments(self._optimizer, shard.view)
 
-    def update(self, gradients: Sequence[Tensor | None], learning_rate: float, loss_scale: float) -> float:
+    def gradient_squares(self, gradients: Sequence[Tensor | None]) -> Tensor:
+        """Implements `Strategy.gradient_squares`."""
+        replicas = dist.get_world_size() // (1 if self._shard_group is None else self._shard_group.size())
+        return squared_norm((gradient for gradient in gradients if gradient is not None), self._device) / replicas
+
+    def update(
+        self,
+        gradients: Sequence[Tensor | None],
+        learning_rate: float,
+        loss_scale: float,
+        summed_squares: float | None = None,
+    ) -> float:
         """Unscales and clips the gradients, takes an optimizer step, and returns their global norm before clipping.
 
         There is one gradient for each weight, and None stands for zero. If the norm is not finite, nothing is updated.
+        `summed_squares` is the sum of all ranks' `gradient_squares`, if that is known already.
         """
+        if summed_squares is None:
+            summed_squares = sum_over_ranks(self.gradient_squares(gradients))
+        if not math.isfinite(norm := math.sqrt(summed_squares) / loss_scale):
+            return norm
         dense = [
             torch.zeros_like(shard.view) if gradient is None else gradient
             for shard, gradient in zip(self._weights, gradients, strict=True)
         ]
-        squares = squared_norm(dense, self._device)
-        if self._shard_group is not None:
-            dist.all_reduce(squares, group=self._shard_group)
-        norm = squares.sqrt().item() / loss_scale
-        if not math.isfinite(norm):
-            return norm
         if dense and (factor := unscale_and_clip_factor(norm, self._max_norm, loss_scale)) != 1:
             foreach_mul_(dense, factor)
         for shard, gradient in zip(self._weights, dense, strict=True):

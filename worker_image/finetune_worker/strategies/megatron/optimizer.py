@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from finetune_worker.compat.torch_private import foreach_mul_
 from finetune_worker.distributed.tensor_shards import STATE_KINDS, TensorShard, state_name
-from finetune_worker.optim.adamw import init_moments, squared_norm, torch_adamw, unscale_and_clip_factor
+from finetune_worker.optim.adamw import init_moments, squared_norm, sum_over_ranks, torch_adamw, unscale_and_clip_factor
 from finetune_worker.strategies.base import Setup
 from finetune_worker.strategies.megatron import compat
 from finetune_worker.strategies.megatron.placement import ParallelMode, Placement, Placements
@@ -70,12 +69,15 @@ class DistributedAdamW:
             placement, span.start, model_weight, gradient, {"weight": master.data, **adam.state[master]}, counts_in_norm
         )
 
-    def update(self, learning_rate: float, loss_scale: float) -> float:
-        """Implements `Strategy.update`. Megatron's own step would keep a loss scale that no other engine can load."""
+    def gradient_squares(self) -> Tensor:
         counted = (owned.gradient for owned in self._ranges if owned.counts_in_norm)
-        squares = squared_norm(counted, self._setup.group.device)
-        dist.all_reduce(squares)
-        norm = squares.sqrt().item() / loss_scale
+        return squared_norm(counted, self._setup.group.device)
+
+    def update(self, learning_rate: float, loss_scale: float, summed_squares: float | None = None) -> float:
+        """Implements `Strategy.update`. Megatron's own step would keep a loss scale that no other engine can load."""
+        if summed_squares is None:
+            summed_squares = sum_over_ranks(self.gradient_squares())
+        norm = math.sqrt(summed_squares) / loss_scale
         if math.isfinite(norm):
             factor = unscale_and_clip_factor(norm, self._setup.spec.training.max_grad_norm, loss_scale)
             if factor != 1 and self._ranges:
