@@ -30,15 +30,6 @@ def test_a_view_of_a_view_leads_to_the_tensor_that_owns_the_memory(device):
     assert torch_private.base_of(tensor) is tensor
 
 
-def test_a_module_refuses_a_cast_parameter_but_its_copy_takes_one_and_passes_the_gradient_back():
-    layer = torch.nn.Linear(2, 1)
-    cast = {name: weight.double() for name, weight in layer.named_parameters()}
-    with pytest.raises(TypeError, match="cannot assign"):
-        layer.weight = cast["weight"]
-    torch_private.with_parameters(layer, cast)(torch.tensor([1.0, 2.0]).double()).backward()
-    assert (layer.weight.dtype, layer.weight.grad.tolist()) == (torch.float32, [[1, 2]])
-
-
 def test_fake_tensors_take_no_memory_and_mix_with_real_ones():
     real = torch.ones(3, 2)
     with torch_private.fake_tensor_mode():

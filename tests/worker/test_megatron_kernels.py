@@ -49,8 +49,8 @@ def test_more_experts_take_no_more_products(make_trial, tiny_model, lora, produc
 @runs_on_ranks(2)
 def test_experts_on_other_ranks_compute_as_a_loop_does_also_if_a_rank_gets_no_token(spec, group, width):
     from finetune_worker.compat import cuda_on_cpu
+    from finetune_worker.models.grouped_products import grouped_linear
     from finetune_worker.strategies.megatron.dispatcher import SortingDispatcher
-    from finetune_worker.strategies.megatron.experts import grouped_linear
 
     cuda_on_cpu.redirect()
     random = partial(torch.rand, generator=torch.Generator().manual_seed(0))

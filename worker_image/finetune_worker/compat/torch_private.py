@@ -1,6 +1,5 @@
 """The private names of torch that the worker uses, each for want of a public one that does the same."""
 
-import copy
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -38,16 +37,6 @@ def base_of(tensor: Tensor) -> Tensor:
 def version_of(tensor: Tensor) -> int:
     """Returns a number that grows whenever the tensor, or a view of it, is changed in place."""
     return tensor._version
-
-
-def with_parameters(module: torch.nn.Module, tensors: dict[str, Any]) -> torch.nn.Module:
-    """Returns a shallow copy of a module, with these tensors in place of all its own parameters.
-
-    Assignment accepts only a Parameter, and making one would cut the tensor off from the autograd graph.
-    """
-    copied = copy.copy(module)
-    copied._parameters = tensors
-    return copied
 
 
 def fake_tensor_mode() -> AbstractContextManager[Any]:

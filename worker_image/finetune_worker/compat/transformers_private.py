@@ -1,9 +1,11 @@
 """The private names of transformers that the worker uses, each for want of a public one that does the same."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import jinja2
+from torch import Tensor
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 
@@ -51,3 +53,13 @@ def media_call_defaults(processor: Any) -> set[str]:
     older = getattr(processor.valid_processor_kwargs, "_defaults", {})
     groups = ("images_kwargs", "audio_kwargs")
     return {name for group in groups for name in (*getattr(processor, group, ()), *older.get(group, ()))}
+
+
+def activate_experts(stack: Any, rows: Tensor) -> Tensor:
+    """Applies a family's activation, with its gate if it has one, to the results of its experts' first projection."""
+    return stack._apply_gate(rows) if stack.has_gate else stack.act_fn(rows)
+
+
+def norm_after_experts(stack: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """Returns the norm that a few families apply to each expert's results. It also takes each row's expert."""
+    return stack._apply_post_expert_norm if getattr(stack, "has_post_expert_norm", False) else None

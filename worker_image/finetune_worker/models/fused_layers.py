@@ -1,42 +1,59 @@
 """Fused layers, which write less to memory and save fewer activations than the ones they replace."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.nn.functional import linear, rms_norm, silu
 from transformers.activations import SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from finetune_worker.compat.copied_code import is_same_code
 from finetune_worker.compat.rope import replace_apply_rotary_pos_emb
-from finetune_worker.compat.torch_private import with_parameters
+from finetune_worker.models import experts
 from finetune_worker.models.model_spec import decoder_layers
 from finetune_worker.models.towers import language_model
 
 _ADAPTER = "default"
+# The name of a kind of layer, the test for it, and its forward pass.
+_Fusion = tuple[str, Callable[[Any], bool], Callable[..., Tensor]]
 
 
 def fuse(model: torch.nn.Module, dtype: torch.dtype) -> Counter[str]:
-    """Does what `fuse_layers` does, and fuses the rotary embedding of every model of this family in the process."""
+    """Does what `fuse_layers` does, and fuses the rotary embedding of every model of this family in the process.
+
+    It also fuses experts without an adapter, which a sampler leaves to transformers' way for a few tokens.
+    """
     replace_apply_rotary_pos_emb(language_model(model), apply_rotary_pos_emb)
-    return fuse_layers(model, dtype)
+    return _fuse(model, dtype, [*_FUSIONS, ("stacks of experts", experts.is_stack, experts.forward)])
 
 
 def fuse_layers(model: torch.nn.Module, dtype: torch.dtype) -> Counter[str]:
     """Replaces the layers that have a fused form, and counts them by kind. Matrix products run in `dtype`."""
+    return _fuse(model, dtype, _FUSIONS)
+
+
+def _fuse(model: torch.nn.Module, dtype: torch.dtype, fusions: Sequence[_Fusion]) -> Counter[str]:
     fused: Counter[str] = Counter()
     # Sharded engines gather each decoder layer whole, so inside one a weight can be read without calling its module.
     for module in torch.nn.ModuleList(decoder_layers(model)).modules():
-        for name, matches, forward in _FUSIONS:
+        for name, matches, forward in fusions:
             if matches(module):
                 module.forward = partial(forward, module, dtype)
                 fused[name] += 1
     return fused
+
+
+def _apply(function: Any, *arguments: Any) -> Any:
+    """Goes around autograd where no gradient is taken, since the host's overhead bounds a step of decoding."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return function.apply(*arguments)
+    return function.forward(FunctionCtx(), *arguments)
 
 
 def _has_the_code_of(module: Any, original: Any) -> bool:
@@ -54,9 +71,16 @@ def _is_plain_lora(module: Any) -> bool:
 def _lora(layer: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
     base, rows = layer.base_layer, inputs.reshape(-1, inputs.shape[-1]).to(dtype)
     lora_a, lora_b = layer.lora_A[_ADAPTER].weight.to(dtype), layer.lora_B[_ADAPTER].weight.to(dtype)
-    dropped = layer.lora_dropout[_ADAPTER](rows)
-    outputs = _LoraLinear.apply(
-        rows, None if dropped is rows else dropped, base.weight, base.bias, lora_a, lora_b, layer.scaling[_ADAPTER]
+    dropped = layer.lora_dropout[_ADAPTER](rows) if layer.training else rows
+    outputs = _apply(
+        _LoraLinear,
+        rows,
+        None if dropped is rows else dropped,
+        base.weight,
+        base.bias,
+        lora_a,
+        lora_b,
+        layer.scaling[_ADAPTER],
     )
     return outputs.view(*inputs.shape[:-1], outputs.shape[1])
 
@@ -76,15 +100,15 @@ class _LoraLinear(torch.autograd.Function):
         scale: float,
     ) -> Tensor:
         adapter_inputs = inputs if dropped is None else dropped
-        low_rank = (adapter_inputs @ lora_a.T).mul_(scale)
+        low_rank = adapter_inputs @ lora_a.T
         ctx.save_for_backward(adapter_inputs, weight, lora_a, lora_b, low_rank)
         ctx.scale, ctx.has_dropout = scale, dropped is not None
-        return linear(inputs, weight, bias).addmm_(low_rank, lora_b.T)
+        return linear(inputs, weight, bias).addmm_(low_rank, lora_b.T, alpha=scale)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         adapter_inputs, weight, lora_a, lora_b, low_rank = ctx.saved_tensors
-        grad_low_rank = (grad_output @ lora_b).mul_(ctx.scale)
+        grad_low_rank = _scaled_product(grad_output, lora_b, ctx.scale)
         grad_inputs = grad_dropped = None
         if ctx.needs_input_grad[0]:
             grad_inputs = grad_output @ weight
@@ -92,9 +116,17 @@ class _LoraLinear(torch.autograd.Function):
                 grad_dropped = grad_low_rank @ lora_a
             else:
                 grad_inputs.addmm_(grad_low_rank, lora_a)
-        # On a CPU this is twice as fast as `grad_output.T @ low_rank`.
-        grad_b = (low_rank.T @ grad_output).T.contiguous()
+        if grad_output.is_cpu:
+            # There this order is twice as fast, in spite of the copy.
+            grad_b = _scaled_product(low_rank.T, grad_output, ctx.scale).T.contiguous()
+        else:
+            grad_b = _scaled_product(grad_output.T, low_rank, ctx.scale)
         return grad_inputs, grad_dropped, None, None, grad_low_rank.T @ adapter_inputs, grad_b, None
+
+
+def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    """Takes one kernel, since the product itself applies the scale."""
+    return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=scale)
 
 
 def _is_swiglu(module: Any) -> bool:
@@ -102,7 +134,7 @@ def _is_swiglu(module: Any) -> bool:
 
 
 def _swiglu(layer: Any, _dtype: torch.dtype, inputs: Tensor) -> Tensor:
-    return layer.down_proj(_SwiGlu.apply(layer.gate_proj(inputs), layer.up_proj(inputs)))
+    return layer.down_proj(_apply(_SwiGlu, layer.gate_proj(inputs), layer.up_proj(inputs)))
 
 
 class _SwiGlu(torch.autograd.Function):
@@ -121,26 +153,14 @@ class _SwiGlu(torch.autograd.Function):
         return grad_gate, silu(gate).mul_(grad_output)
 
 
-def _is_trained_experts(module: Any) -> bool:
-    """Whether this is a trainable stack of experts. transformers marks those that it runs as one grouped product."""
-    return hasattr(module, "is_concatenated") and any(weight.requires_grad for weight in module.parameters(False))
-
-
-def _experts(layer: Any, dtype: torch.dtype, inputs: Tensor, *routing: Any, **options: Any) -> Tensor:
-    """Runs a stack of experts with its weights cast to `dtype`.
-
-    Autocast does not reach the grouped product, and with fp32 weights CUDA would run it as a loop over the experts.
-    """
-    cast = with_parameters(layer, {name: weight.to(dtype) for name, weight in layer.named_parameters(recurse=False)})
-    return type(layer).forward(cast, inputs.to(dtype), *routing, **options)
-
-
-def _rms_norm(layer: Any, _dtype: torch.dtype, inputs: Tensor) -> Tensor:
+def _rms_norm(layer: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
     if inputs.is_cuda:
         # CUDA has a fused kernel, which sums in fp32. Autocast would cast its input and output to fp32 too.
         with torch.autocast("cuda", enabled=False):
-            return rms_norm(inputs, layer.weight.shape, layer.weight.to(inputs.dtype), layer.variance_epsilon)
-    return _RmsNorm.apply(inputs, layer.weight, layer.variance_epsilon)
+            normalised = rms_norm(inputs, layer.weight.shape, layer.weight.to(inputs.dtype), layer.variance_epsilon)
+        # From a residual stream in fp32, each projection that follows would make and keep a cast of its own.
+        return normalised.to(dtype)
+    return _apply(_RmsNorm, inputs, layer.weight, layer.variance_epsilon)
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -169,7 +189,7 @@ def apply_rotary_pos_emb(
     query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
 ) -> tuple[Tensor, Tensor]:
     cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
-    return _Rope.apply(query, cos, sin), _Rope.apply(key, cos, sin)
+    return _apply(_Rope, query, cos, sin), _apply(_Rope, key, cos, sin)
 
 
 class _Rope(torch.autograd.Function):
@@ -194,9 +214,9 @@ def _rotate(states: Tensor, cos: Tensor, sines: tuple[Tensor, ...], sign: int) -
     return rotated
 
 
-_FUSIONS: tuple[tuple[str, Callable[[Any], bool], Callable[..., Tensor]], ...] = (
+_FUSIONS: tuple[_Fusion, ...] = (
     ("LoRA layers", _is_plain_lora, _lora),
     ("gates", _is_swiglu, _swiglu),
-    ("stacks of experts", _is_trained_experts, _experts),
+    ("adapters on experts", experts.is_adapter, experts.forward),
     ("norms", partial(_has_the_code_of, original=LlamaRMSNorm), _rms_norm),
 )

@@ -10,10 +10,10 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from torch.nn import Module, Parameter
-from torch.nn.functional import dropout, linear, pad
+from torch.nn.functional import dropout, linear
 
+from finetune_worker.models.grouped_products import grouped_lora
 from finetune_worker.models.names import tensor_name
-from finetune_worker.strategies.megatron.experts import ALIGNMENT, grouped_linear
 from finetune_worker.strategies.megatron.pipeline_stage import PipelineStage
 from finetune_worker.strategies.megatron.placement import Block, ParallelMode, Placement, Placements
 
@@ -169,10 +169,7 @@ class _RowParallelAdapter(_Adapter):
 
 
 class _ExpertAdapter(_Adapter):
-    """Adapts one projection in all the experts that this rank holds.
-
-    PEFT stacks the experts' adapters: its A is [experts * LoRA rank, in], and its B is [out, LoRA rank * experts].
-    """
+    """Adapts one projection in all the experts that this rank holds, whose A and B it stacks as PEFT does."""
 
     def _build(self, owner: Any, base: Placements, specs: dict[str, AdapterSpec]) -> None:
         weight, rank, all_experts = owner.weight, self._rank, owner.config.num_moe_experts
@@ -190,8 +187,4 @@ class _ExpertAdapter(_Adapter):
 
     def _add_update(self, _layer: Module, inputs: tuple[Tensor, Tensor], output: Tensor) -> Tensor:
         (rows, ends), (spec,) = inputs, self._specs
-        a, b = self.a.unflatten(0, (-1, spec.rank)), self.b.unflatten(1, (spec.rank, -1)).permute(2, 0, 1)
-        if padding := -spec.rank % ALIGNMENT:
-            a, b = pad(a, (0, 0, 0, padding)), pad(b, (0, padding))
-        low_rank = grouped_linear(dropout(rows, spec.dropout, self.training), a, ends) * spec.scale
-        return output + grouped_linear(low_rank, b.contiguous(), ends)
+        return output + grouped_lora(dropout(rows, spec.dropout, self.training), self.a, self.b, spec.scale, ends)

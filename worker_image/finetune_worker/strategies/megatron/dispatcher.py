@@ -4,13 +4,12 @@ Without Transformer Engine, that one makes the host wait for the GPU three times
 copies the rows expert by expert. This one waits only under expert parallelism: once, for the sizes of the exchange.
 """
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+
+from finetune_worker.models.grouped_products import Sorting
 
 
 class SortingDispatcher:
@@ -22,7 +21,7 @@ class SortingDispatcher:
     def dispatch_preprocess(self, hidden: Tensor, is_chosen: Tensor, routing_weights: Tensor) -> tuple[Tensor, Tensor]:
         self._shape, self._rows_per_expert = hidden.shape, is_chosen.sum(0)
         chosen = is_chosen.int().topk(self._per_token, sorted=False).indices
-        self._by_expert = _Sorting(chosen)
+        self._by_expert = Sorting(chosen)
         weights = routing_weights.gather(1, chosen).flatten().gather(0, self._by_expert.order)
         return self._by_expert.spread(hidden.flatten(0, -2)), weights.to(hidden.dtype)
 
@@ -42,7 +41,7 @@ class SortingDispatcher:
         # The rows have come rank after rank, each rank's sorted by expert.
         ranks, experts = self._received.shape
         numbers = torch.arange(experts, device=rows.device).repeat(ranks)
-        self._merging = _Sorting(numbers.repeat_interleave(self._received.flatten(), output_size=len(rows))[:, None])
+        self._merging = Sorting(numbers.repeat_interleave(self._received.flatten(), output_size=len(rows))[:, None])
         return self._merging.spread(rows), self._received.sum(0), weights.gather(0, self._merging.order)
 
     def combine_preprocess(self, rows: Tensor) -> Tensor:
@@ -53,43 +52,3 @@ class SortingDispatcher:
 
     def combine_postprocess(self, rows: Tensor) -> Tensor:
         return self._by_expert.collect(rows).view(self._shape)
-
-
-class _Sorting:
-    """Sorts copies of tokens by `experts`, which is [tokens, copies].
-
-    Spreading and collecting are each other's gradient, and both only gather. Autograd would scatter with atomic sums,
-    which round after each term and come in no fixed order.
-    """
-
-    def __init__(self, experts: Tensor) -> None:
-        self.order = experts.flatten().argsort(stable=True)
-        self._tokens = self.order // experts.shape[1]
-        rows = torch.arange(len(self.order), device=experts.device)
-        self._rows = torch.empty_like(rows).scatter_(0, self.order, rows).view(experts.shape)
-
-    def spread(self, tokens: Tensor) -> Tensor:
-        return _Gather.apply(tokens, self._tokens[:, None], self._rows)
-
-    def collect(self, rows: Tensor) -> Tensor:
-        """Returns the sum of each token's rows."""
-        return _Gather.apply(rows, self._rows, self._tokens[:, None])
-
-
-class _Gather(torch.autograd.Function):
-    """Sums the rows that each line of `indices` names. `users` has, for each of those rows, the lines that name it."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, indices: Tensor, users: Tensor) -> Tensor:
-        ctx.save_for_backward(users)
-        return _sum_rows(rows, indices)
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
-        return _sum_rows(grad_output, *ctx.saved_tensors), None, None
-
-
-def _sum_rows(rows: Tensor, indices: Tensor) -> Tensor:
-    if indices.shape[1] == 1:
-        return rows.index_select(0, indices.flatten())
-    return embedding_bag(indices, rows.detach(), mode="sum")

@@ -1,30 +1,13 @@
 """Runs all of a rank's experts as one grouped product. Megatron's own needs Transformer Engine or grouped_gemm."""
 
-from functools import cache
 from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
-from torch.nn.functional import grouped_mm, linear
 
+from finetune_worker.models.grouped_products import grouped_linear
 from finetune_worker.strategies.megatron.activation import GatedActivation
-
-# The grouped product needs each row to be a multiple of 16 bytes long. This many elements are, in every precision.
-ALIGNMENT = 8
-
-
-def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """Applies `weights`, which is [experts, out, in], to rows that are sorted by expert and divided at `ends`."""
-    if len(rows) and all(size % ALIGNMENT == 0 for size in weights.shape[1:]) and _has_kernel(rows.device):
-        return grouped_mm(rows, weights.mT, offs=ends)
-    parts = rows.tensor_split(ends[:-1].tolist())
-    return torch.cat([linear(part, weight) for part, weight in zip(parts, weights.unbind(), strict=True)])
-
-
-@cache
-def _has_kernel(device: torch.device) -> bool:
-    return device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 class GroupedLinear(torch.nn.Module):
