@@ -10,12 +10,12 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks.speed import alone, beside, checkouts, media, pictures, tools, waiting
+from benchmarks.speed import alone, beside, checkouts, compiled, media, pictures, tools, waiting
 from benchmarks.speed.photos import SMALL_PICTURE_MODEL
 from benchmarks.speed.work import RANDOM_MODEL, SMALL_MODEL, Work, generate_rows, random_llama, source_of
 
 USUAL_PARTS = {**beside.PARTS, **tools.PARTS, **waiting.PARTS, **pictures.PARTS, **media.PARTS}
-PARTS = {**USUAL_PARTS, **alone.PARTS, **checkouts.PARTS}
+PARTS = {**USUAL_PARTS, **alone.PARTS, **compiled.PARTS, **checkouts.PARTS}
 
 
 def main() -> None:

@@ -21,16 +21,16 @@ _TOLERANCES = {"fp32": 1e-4, "bf16": 0.02}
 _LENGTH_TOLERANCE = 0.25
 
 
-def _rows(count: int, **more: Any) -> dict[str, Any]:
+def rows_per_pass(count: int, **more: Any) -> dict[str, Any]:
     return {"per_device_train_batch_size": count, "activation_checkpointing": False, **more}
 
 
 def _sft_candidates() -> list[dict[str, Any]]:
     if not torch.cuda.is_available():
-        return [_rows(1), _rows(2, padding_free=True)]
+        return [rows_per_pass(1), rows_per_pass(2, padding_free=True)]
     flash = {"padding_free": True, "attention": "flash_attention_2"}
     kinds = ({}, {"padding_free": True}, flash, {"torch_compile": True}, flash | {"use_liger_kernel": True})
-    return [_rows(count, **kind) for count in (4, 16) for kind in kinds]
+    return [rows_per_pass(count, **kind) for count in (4, 16) for kind in kinds]
 
 
 def _fastest(
@@ -129,14 +129,14 @@ def _beside_tuned(work: Work, rounds: int, candidates: list[dict[str, Any]], spe
 
 def dpo(work: Work, rounds: int) -> None:
     counts = (4, 16) if torch.cuda.is_available() else (1, 4)
-    candidates = [_rows(count, precompute_ref_log_probs=ahead) for count in counts for ahead in (False, True)]
+    candidates = [rows_per_pass(count, precompute_ref_log_probs=ahead) for count in counts for ahead in (False, True)]
     require_same_losses(_beside_tuned(work.for_dpo(), rounds, candidates, "overall_tokens_per_second"), work.precision)
 
 
 def kto(work: Work, rounds: int) -> None:
     """TRL takes its KL term over a micro-batch. Where that is less than a step, the losses agree only roughly."""
     counts = (4, 16) if torch.cuda.is_available() else (2, 4)
-    candidates = [_rows(count, precompute_ref_log_probs=ahead) for count in counts for ahead in (False, True)]
+    candidates = [rows_per_pass(count, precompute_ref_log_probs=ahead) for count in counts for ahead in (False, True)]
     require_same_losses(_beside_tuned(work.for_kto(), rounds, candidates, "overall_tokens_per_second"), "bf16")
 
 
@@ -149,7 +149,7 @@ def distill(work: Work, rounds: int) -> None:
 
 
 def _sampling(work: Work, rounds: int) -> None:
-    candidates = [_rows(count) for count in ((16, 64) if torch.cuda.is_available() else (2, 8))]
+    candidates = [rows_per_pass(count) for count in ((16, 64) if torch.cuda.is_available() else (2, 8))]
     runs = _beside_tuned(work, rounds, candidates, "tokens_per_second")
     ours, theirs = (mean(step["completionLength"] for step in side[0].steps[1:]) for side in (runs[OURS], runs[TUNED]))
     print(f"\nThe sides sample differently. A completion has {ours:.1f} tokens in ours, and {theirs:.1f} in TRL's.")

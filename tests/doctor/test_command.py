@@ -19,7 +19,7 @@ DDP_AND_FSDP = ("--engine", "fsdp", *ONLY_DDP)
 
 def test_a_sound_machine_passes_and_only_json_is_printed_and_nothing_is_left(doctor):
     planted = [faults.deepspeed_is_not_installed, faults.a_library_prints]
-    assert doctor.run("--engine", "ddp", "--engine", "deepspeed", faults=planted) == 0, doctor.stdout
+    assert doctor.run("--engine", "ddp", "--engine", "deepspeed", "--no-compiled", faults=planted) == 0, doctor.stdout
 
     checks = doctor.checks
     assert {"libraries", "devices", "ddp parity, fp32", "ddp resume"} <= set(doctor.with_status("passed"))
@@ -33,6 +33,24 @@ def test_a_sound_machine_passes_and_only_json_is_printed_and_nothing_is_left(doc
         assert "flopsUtilisation" not in ours, "a CPU has no known peak"
         assert 0.5 < memory["peakMemoryBytes"] / memory["estimateBytes"] < 2
     assert not doctor.leftovers
+
+
+@pytest.mark.matrix
+@pytest.mark.timeout(2400)
+def test_the_speed_is_measured_compiled_too(doctor):
+    assert doctor.run("--engine", "ddp") == 0, doctor.stdout
+    for kind in ("all weights", "LoRA"):
+        assert doctor.checks[f"compiled, {kind}"]["status"] == "passed", doctor.stdout
+        eager, compiled = (doctor.checks[f"{name}, {kind}"]["figures"] for name in ("speed", "compiled"))
+        assert compiled["compiledSpeedRatio"] == pytest.approx(compiled["tokensPerSecond"] / eager["tokensPerSecond"])
+    assert not doctor.leftovers
+
+
+@pytest.mark.matrix
+def test_a_machine_without_a_compiler_passes_with_a_warning(doctor):
+    assert doctor.run("--engine", "ddp", environment=os.environ | {"CXX": "/no/such/compiler"}) == 0, doctor.stdout
+    assert {"compiled, all weights", "compiled, LoRA"} <= set(doctor.with_status("warning"))
+    assert "No working C++ compiler" in doctor.checks["compiled, LoRA"]["summary"]
 
 
 @pytest.mark.matrix
@@ -87,7 +105,7 @@ def test_the_doctor_fails_if_the_process_that_runs_its_checks_dies(doctor):
 
 @pytest.mark.matrix
 def test_every_engine_passes_and_a_low_estimate_is_a_warning(doctor):
-    assert doctor.run(faults=[faults.the_estimate_is_too_low]) == 0, doctor.stdout
+    assert doctor.run("--no-compiled", faults=[faults.the_estimate_is_too_low]) == 0, doctor.stdout
     expected = {f"{engine} {check}" for engine in ENGINES for check in ("parity, fp32", "resume")}
     assert expected <= set(doctor.with_status("passed"))
     assert {"memory, all weights", "memory, LoRA"} <= set(doctor.with_status("warning"))

@@ -19,7 +19,7 @@ def paths(built_images):
 
 
 def test_only_the_workers_image_holds_torch_and_the_engines(paths):
-    heavy = {"torch", "transformers", "deepspeed", "megatron_core", "megatron_fsdp"}
+    heavy = {"torch", "transformers", "deepspeed", "megatron_core", "megatron_fsdp", "fla_core"}
     assert heavy <= distributions(paths["worker"]).keys()
     assert {"finetune_operator", "kopf"} <= distributions(paths["operator"]).keys()
     assert not heavy & distributions(paths["operator"]).keys()

@@ -2,11 +2,7 @@
 
 import json
 
-import pytest
-
 from tests.support import compiling_rank
-
-preloading = pytest.mark.preload(compiling_rank.__name__)
 
 
 def watched(trial, *faults, cache=None):

@@ -1,4 +1,4 @@
-"""Preloaded for the tests of `strategy.compile`. In a trial that asks for it, a rank reports and gets planted faults.
+"""In a trial that asks for it, a rank reports what it has compiled, and gets planted faults of `strategy.compile`.
 
 The faults import what they change, so that a rank without one imports only what the product does.
 """

@@ -5,7 +5,7 @@ import logging
 import os
 
 from finetune_worker.trainer import rank
-from tests.support import sabotage  # noqa: F401
+from tests.support import compiling_rank, sabotage  # noqa: F401
 
 _train = rank.train
 

@@ -1,23 +1,29 @@
 """`strategy.compile` with the CPU's real compiler: it changes no result, and compiles at most three times."""
 
 import shutil
+from itertools import product
 
 import pytest
+import torch
 
+from finetune_worker.data.rows import TokenSequence
+from finetune_worker.methods.sft import loss_function
+from finetune_worker.models.model_spec import decoder_layers
+from finetune_worker.strategies.compiling import CompiledRun, probe
 from tests.support.cases import ENGINE_MODULES
 from tests.support.compiling import (
     assert_stayed_compiled,
     assert_went_on_uncompiled,
     compiled_steps,
-    preloading,
     report_of,
     watched,
 )
+from tests.support.engines import build, micro_batches_on_device, on_ranks
 from tests.support.models import EXPERTS, WHOLE_BLOCKS, chats, pairs, prompts, write_rows
 from tests.support.ratings import ratings
 from tests.support.reference import assert_parity, plain_curve
 
-pytestmark = [preloading, pytest.mark.preload(*ENGINE_MODULES), pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.preload(*ENGINE_MODULES), pytest.mark.timeout(1800)]
 
 LORA = {"rank": 4, "alpha": 6}
 WINDOWS = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
@@ -137,6 +143,31 @@ def test_megatron_compiles_the_activation_of_its_experts(trial_of, tiny_model):
 def test_bf16_with_activation_checkpointing(trial_of, engine, checkpointing, lora):
     strategy = {"type": engine, "precision": "bf16", "activationCheckpointing": checkpointing}
     assert_compiled_and_as_the_plain_loop(trial_of(strategy=strategy, lora=lora), 1, loss=0.01, norm=0.05)
+
+
+def bytes_kept_by_a_layer(spec, group):
+    """Counts what the second layer has allocated and not freed when its forward pass ends."""
+    strategy = build(spec, group)
+    if spec.strategy.compile:
+        regions = strategy.regions_to_compile()
+        assert probe(strategy, regions) is None
+        CompiledRun(regions)
+    layer, profiler = decoder_layers(strategy._adopted.model)[1], torch.profiler.profile(profile_memory=True)
+    layer.register_forward_pre_hook(lambda *_: profiler.start())
+    layer.register_forward_hook(lambda *_: profiler.stop())
+    rows = [[TokenSequence.of([row] * 100, [True] * 100)] for row in range(8)]
+    strategy.accumulate(micro_batches_on_device(strategy, rows), loss_function(rows))
+    return sum(event.self_cpu_memory_usage for event in profiler.events())
+
+
+@pytest.mark.matrix
+def test_a_compiled_layer_keeps_no_more_than_the_planner_expects_of_an_uncompiled_one(make_trial):
+    trial, kept = make_trial(lora=LORA), {}
+    for mode, compiles in product(("none", "selective", "full"), (False, True)):
+        strategy = {"activationCheckpointing": mode, "compile": compiles}
+        (kept[mode, compiles],) = on_ranks(trial, 1, bytes_kept_by_a_layer, strategy=strategy)
+    assert all(kept[mode, True] <= 1.1 * kept[mode, False] for mode, _ in kept), kept
+    assert 0 < kept["full", True] < kept["selective", True] <= 2 / 3 * kept["none", False], kept
 
 
 @pytest.mark.matrix

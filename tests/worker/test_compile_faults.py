@@ -10,7 +10,6 @@ from tests.support.compiling import (
     assert_stayed_compiled,
     assert_went_on_uncompiled,
     compiled_steps,
-    preloading,
     report_of,
     warnings_in,
     watched,
@@ -18,7 +17,7 @@ from tests.support.compiling import (
 from tests.support.reference import assert_parity, plain_curve
 from tests.support.trial import NAME
 
-pytestmark = [preloading, pytest.mark.matrix, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.matrix, pytest.mark.timeout(1800)]
 
 SETTINGS = {"data": {"shuffle": False}, "training": {"maxSteps": 4}}
 STRATEGY = {"type": "ddp", "compile": True, "microBatchTokens": 150}

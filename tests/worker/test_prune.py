@@ -63,8 +63,10 @@ def copy(finished, make_run):
     return trial
 
 
-def test_only_other_checkpoints_and_tokens_go_and_their_size_is_reported(copy):
+def test_only_other_checkpoints_tokens_and_kernels_go_and_their_size_is_reported(copy):
     (copy.folder / "data/mine.json").write_text("{}")
+    (copy.folder / "compiled").mkdir()
+    (copy.folder / "compiled/0123456789abcdef.zip").write_text("kernels")
     before = contents(copy.folder)
     (planned,) = json.loads(finetune("prune", copy.folder, "--dry-run", "-o", "json").stdout)
     assert contents(copy.folder) == before
@@ -72,7 +74,7 @@ def test_only_other_checkpoints_and_tokens_go_and_their_size_is_reported(copy):
     after = contents(copy.folder)
     gone = before.keys() - after.keys()
     assert after.items() <= before.items()
-    assert {name.partition("/")[0] for name in gone} == {"checkpoints", "data"}
+    assert {name.partition("/")[0] for name in gone} == {"checkpoints", "compiled", "data"}
     assert steps_in(copy.folder) == report["keptSteps"] == [best_step(copy.folder), 4]
     key = json.loads(after["run.json"])["dataKey"]
     assert {name for name in after if name.startswith("data/")} == {f"data/{key}.json", "data/mine.json"}

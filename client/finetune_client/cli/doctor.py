@@ -28,6 +28,7 @@ def doctor(
         ),
     ] = None,
     speed: Annotated[bool, typer.Option(help="Measure speed and memory too.")] = True,
+    compiled: Annotated[bool, typer.Option(help="Measure the speed with strategy.compile too.")] = True,
     small: Annotated[bool, typer.Option("--small", help="Measure at the CPU's size on a GPU too.")] = False,
     time_limit: Annotated[
         int, typer.Option(min=1, metavar="SECONDS", help="For all checks. One check may take a quarter of it.")
@@ -39,7 +40,7 @@ def doctor(
         refuse(f"--engine {unknown[0]}: there is no such engine. Use one of {', '.join(ENGINES)}.")
     require_worker("The doctor")
     chosen = [name for name in ENGINES if not engines or name in engines]
-    options = DoctorOptions(engines=chosen, speed=speed, small=small, time_limit=time_limit)
+    options = DoctorOptions(engines=chosen, speed=speed, compiled=compiled, small=small, time_limit=time_limit)
     try:
         report, stopped_by = asyncio.run(run_suite(options, _show_progress))
     except OSError as error:

@@ -9,6 +9,8 @@ MEMORY_ADVICE = (
     "Lower strategy.microBatchTokens, set strategy.activationCheckpointing: full, shard the model with "
     "strategy.type: fsdp, or leave those to auto. If it has tried them all, add memory or nodes."
 )
+# The reason of the warning that a job with `strategy.compile` runs uncompiled.
+NOT_COMPILED = "NotCompiled"
 
 
 class JobError(Exception):

@@ -117,8 +117,8 @@ def autograd_inside_operator() -> Iterator[None]:
         yield
 
 
-def bare_copy(module: torch.nn.Module, children: dict[str, torch.nn.Module], **attributes: Any) -> torch.nn.Module:
-    """Returns a module of the same class, with other children, and without hooks or a replaced `forward`.
+def bare_copy(module: torch.nn.Module, copy_child: Callable[[Any], Any], **attributes: Any) -> torch.nn.Module:
+    """Returns a module of the same class, with copies of its children, and without hooks or a replaced `forward`.
 
     It shares the original's table of parameters, so it sees those that a sharded engine swaps in. Of `attributes`, it
     takes those that the original has.
@@ -126,6 +126,7 @@ def bare_copy(module: torch.nn.Module, children: dict[str, torch.nn.Module], **a
     bare: Any = object.__new__(next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule)))
     torch.nn.Module.__init__(bare)
     own = {name: value for name, value in vars(module).items() if name not in vars(bare) and name != "forward"}
+    children = {name: None if child is None else copy_child(child) for name, child in module._modules.items()}
     vars(bare).update(own, _parameters=module._parameters, _buffers=module._buffers, _modules=children)
     vars(bare).update({name: value for name, value in attributes.items() if name in own})
     return bare

@@ -55,8 +55,8 @@ async def finish(spec: Spec, storage: Path, seconds: float, attempt: int = 1) ->
     return reports[-1]
 
 
-async def measure(spec: Spec, storage: Path, seconds: float, steps: int, device: str) -> int:
-    """Returns the highest peak memory of any rank after this many steps.
+async def measure(spec: Spec, storage: Path, seconds: float, steps: int, device: str) -> tuple[int, RunReport]:
+    """Returns the highest peak memory of any rank after this many steps, and rank 0's report.
 
     The ranks are killed then, so nothing is saved.
     """
@@ -64,7 +64,7 @@ async def measure(spec: Spec, storage: Path, seconds: float, steps: int, device:
 
     def on_report(report: RunReport) -> None:
         if report.progress and report.progress.step >= steps and not reached.done():
-            reached.set_result(None)
+            reached.set_result(report)
 
     with rendezvous(_with_hang_timeout(spec, seconds), storage) as (launches, listener):
         ranks = _MeasuredRanks(launches, listener, on_report)
@@ -73,7 +73,7 @@ async def measure(spec: Spec, storage: Path, seconds: float, steps: int, device:
             await asyncio.wait([running, reached], return_when=asyncio.FIRST_COMPLETED)
             if running.done():
                 raise _failure(running.result())
-            return await ranks.peak_memory(device)
+            return await ranks.peak_memory(device), reached.result()
         finally:
             await _end(ranks, running)
 

@@ -4,7 +4,7 @@ import asyncio
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from finetune_worker.common.errors import first_line
@@ -32,13 +32,14 @@ class CheckRunner:
     def seconds_for_each(self) -> float:
         return self.time_limit * _SHARE_OF_ONE_CHECK
 
-    async def run(self, name: str, check: Callable[[], Awaitable[CheckResult]]) -> bool:
-        """Runs one check and publishes its result. Returns False if the check has failed."""
+    async def run(self, name: str, check: Callable[[], Awaitable[CheckResult]], is_optional: bool = False) -> bool:
+        """Runs one check and publishes its result. Returns False if it has failed. An optional one then only warns."""
         self.publish(CheckReport(name=name, status="running"))
         began, logged = time.monotonic(), self.log.stat().st_size
         result = await self._run_with_timeout(check, min(self.seconds_for_each, self.deadline - began))
         failed, seconds = result.status == "failed", round(time.monotonic() - began, 1)
         log = log_tail(self.log, logged) if failed else None
+        result = replace(result, status="warning") if failed and is_optional else result
         self.publish(CheckReport(name=name, **vars(result), seconds=seconds, log=log))
         return not failed
 

@@ -22,6 +22,7 @@ Status = Literal["running", "passed", "warning", "skipped", "failed"]
 class DoctorOptions(Document):
     engines: list[str]
     speed: bool
+    compiled: bool
     small: bool
     time_limit: int
 

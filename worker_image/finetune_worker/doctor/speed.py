@@ -1,15 +1,21 @@
-"""Measures the worker's speed and memory with the settings that `auto` chooses, beside a plain transformers loop."""
+"""Measures the worker's speed and memory with the settings that `auto` chooses.
 
+It puts them beside those of a plain transformers loop, and of the worker with `strategy.compile`.
+"""
+
+import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from finetune_api.messages import RunReport
 from finetune_api.spec import Spec
+from finetune_worker.common.errors import NOT_COMPILED
 from finetune_worker.doctor import attempts
 from finetune_worker.doctor.checks import CheckRunner
 from finetune_worker.doctor.curves import DEEP_HALF_TOLERANCE, FP32_TOLERANCE, StepResult, compare
 from finetune_worker.doctor.machine import Machine, in_gib
 from finetune_worker.doctor.processes import in_process, in_processes
-from finetune_worker.doctor.results import CheckResult
+from finetune_worker.doctor.results import CheckFailed, CheckResult
 from finetune_worker.doctor.workload import LORA_RANK, Workload
 
 # The first steps are not timed: they choose kernels and fill the allocator.
@@ -22,7 +28,7 @@ _ENDLESS = 10**6
 _MAX_PEAK_TO_ESTIMATE = 1.25
 
 
-async def check_speed(runner: CheckRunner, machine: Machine, workload: Workload) -> None:
+async def check_speed(runner: CheckRunner, machine: Machine, workload: Workload, compiled: bool) -> None:
     lengths: list[int] = []
 
     async def write_model() -> CheckResult:
@@ -36,13 +42,18 @@ async def check_speed(runner: CheckRunner, machine: Machine, workload: Workload)
 
     if not await runner.run("model for speed", write_model):
         return
+    measured = {}
     for kind, lora in (("all weights", False), ("LoRA", True)):
         comparison = _SpeedComparison(machine, workload, lengths, lora, runner.seconds_for_each)
         if await runner.run(f"speed, {kind}", comparison.worker):
+            measured[kind] = comparison
             await runner.run(f"memory, {kind}", comparison.memory)
         else:
             runner.skip(f"memory, {kind}", "The worker did not run.")
         await runner.run(f"plain loop, {kind}", comparison.plain_loop)
+    # Compiling is slow and no job depends on it, so it gets the time that is left.
+    for kind, comparison in measured.items() if compiled else ():
+        await runner.run(f"compiled, {kind}", comparison.compiled, is_optional=True)
 
 
 def _inputs(machine: Machine) -> Path:
@@ -51,7 +62,7 @@ def _inputs(machine: Machine) -> Path:
 
 @dataclass
 class _SpeedComparison:
-    """The checks that train one workload with the worker and then with a plain loop."""
+    """The checks that train one workload with the worker, and then in the other ways."""
 
     machine: Machine
     workload: Workload
@@ -63,11 +74,25 @@ class _SpeedComparison:
     _peak_memory: int = 0
 
     async def worker(self) -> CheckResult:
-        storage = self.machine.scratch / f"speed-{'lora' if self.lora else 'all'}"
-        spec = self._spec(_ENDLESS)
-        self._peak_memory = await attempts.measure(spec, storage, self.seconds, _STEPS, self.machine.device)
-        self._steps = attempts.steps_in(storage)[:_STEPS]
+        self._steps, self._peak_memory, _ = await self._train(compiles=False)
         return self._speed(self._steps, self._peak_memory)
+
+    async def compiled(self) -> CheckResult:
+        began = time.time()
+        steps, peak_memory, report = await self._train(compiles=True)
+        if reasons := [notice.message for notice in report.notices if notice.reason == NOT_COMPILED]:
+            raise CheckFailed(reasons[0])
+        self._require_same_work(steps)
+        result, seconds = self._speed(steps, peak_memory), steps[0].ended_at - began
+        ratio = _tokens_per_second(steps) / _tokens_per_second(self._steps)
+        summary = f"{result.summary} That is {ratio:.2f} times as fast as uncompiled, after a start of {seconds:.0f} s."
+        return CheckResult(summary, result.figures | {"compiledSpeedRatio": ratio, "startSeconds": seconds})
+
+    async def _train(self, compiles: bool) -> tuple[list[StepResult], int, RunReport]:
+        storage = self.machine.scratch / f"speed-{'lora' if self.lora else 'all'}{'-compiled' * compiles}"
+        spec = self._spec(_ENDLESS, compiles)
+        peak_memory, report = await attempts.measure(spec, storage, self.seconds, _STEPS, self.machine.device)
+        return attempts.steps_in(storage)[:_STEPS], peak_memory, report
 
     async def memory(self) -> CheckResult:
         spec, machine = self._spec(_ENDLESS), self.machine
@@ -90,12 +115,15 @@ class _SpeedComparison:
         result = self._speed(steps, max(peak for _, peak in results))
         if not self._steps:
             return result
-        # The ratio of the speeds means something only if both runs did the same work.
-        tolerance = FP32_TOLERANCE if self.machine.precision == "fp32" else DEEP_HALF_TOLERANCE
-        compare(steps[:_COMPARED_STEPS], self._steps[:_COMPARED_STEPS], tolerance, "the worker's run")
+        self._require_same_work(steps)
         ratio = _tokens_per_second(self._steps) / _tokens_per_second(steps)
         summary = f"{result.summary} The worker is {ratio:.2f} times as fast."
         return CheckResult(summary, result.figures | {"workerSpeedRatio": ratio})
+
+    def _require_same_work(self, steps: list[StepResult]) -> None:
+        """A ratio of speeds means nothing otherwise."""
+        tolerance = FP32_TOLERANCE if self.machine.precision == "fp32" else DEEP_HALF_TOLERANCE
+        compare(steps[:_COMPARED_STEPS], self._steps[:_COMPARED_STEPS], tolerance, "the worker's run")
 
     def _speed(self, steps: list[StepResult], peak_memory: int) -> CheckResult:
         timed = self.lengths[_UNTIMED_STEPS * self.workload.rows_per_step * self.machine.ranks :]
@@ -109,10 +137,11 @@ class _SpeedComparison:
         rate = f"{flops / 1e12:,.1f} TFLOP/s" if flops >= 1e12 else f"{flops / 1e9:,.1f} GFLOP/s"
         return CheckResult(f"{speed:,.0f} tokens/s, {rate} ({share}), and up to {in_gib(peak_memory)} a rank.", figures)
 
-    def _spec(self, steps: int) -> Spec:
+    def _spec(self, steps: int, compiles: bool = False) -> Spec:
         more = {"lora": {"rank": LORA_RANK}} if self.lora else {}
         training = {"maxSteps": steps, "learningRate": 2e-4 if self.lora else 2e-5}
-        settings = {"strategy": {"precision": self.machine.precision}, "checkpoint": {"everySeconds": _ENDLESS}}
+        strategy = {"precision": self.machine.precision, "compile": compiles}
+        settings = {"strategy": strategy, "checkpoint": {"everySeconds": _ENDLESS}}
         return self.workload.spec(_inputs(self.machine), self.machine.ranks, training, **settings, **more)
 
 

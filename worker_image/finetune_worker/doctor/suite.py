@@ -24,7 +24,8 @@ async def _run_checks(runner: CheckRunner, options: DoctorOptions, scratch: Path
     await runner.run("all-reduce", partial(check_all_reduce, machine, options.small))
     await check_engines(runner, machine, options.engines)
     if options.speed:
-        await check_speed(runner, machine, SMALL if options.small else for_memory(machine.free_gpu_memory))
+        workload = SMALL if options.small else for_memory(machine.free_gpu_memory)
+        await check_speed(runner, machine, workload, options.compiled)
 
 
 def main() -> None:

@@ -197,7 +197,7 @@ class Strategy(ABC):
         )
 
     def regions_to_compile(self) -> "list[Region]":
-        """Returns the modules that `strategy.compile` compiles, or raises NotCompilable on every rank."""
+        """Returns the modules that `strategy.compile` compiles, or raises NotCompilable. It runs no collective."""
         settings = self.setup.spec.strategy
         if not self._adopted:
             raise NotCompilable(f"strategy.type {settings.type} has nothing to compile")

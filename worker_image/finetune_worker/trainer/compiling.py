@@ -8,10 +8,11 @@ from contextlib import contextmanager
 import torch
 
 from finetune_worker.common import heartbeat
-from finetune_worker.common.errors import CompiledCodeFailed, JobError, NotCompilable
+from finetune_worker.common.errors import NOT_COMPILED, CompiledCodeFailed, JobError, NotCompilable
 from finetune_worker.compat import compiler
 from finetune_worker.distributed.group import lost_a_peer
 from finetune_worker.models.compiled import cache
+from finetune_worker.models.compiled.region import Region
 from finetune_worker.run.compiled import CompiledFiles
 from finetune_worker.strategies.base import Strategy
 from finetune_worker.strategies.compiling import LIMIT_SECONDS, CompiledRun, probe
@@ -20,8 +21,6 @@ from finetune_worker.trainer.context import AttemptContext
 
 log = logging.getLogger(__name__)
 
-_WARNING = "NotCompiled"
-
 
 def start(context: AttemptContext, strategy: Strategy) -> Compilation:
     """Every rank must call this. It comes before the loop, so a signal to stop ends the rank at once."""
@@ -29,8 +28,8 @@ def start(context: AttemptContext, strategy: Strategy) -> Compilation:
     key = cache.machine_key(group.device)
     files = CompiledFiles(context.store, context.fence, key)
     try:
-        regions = strategy.regions_to_compile()
-        _require_none_on_any_rank(context, _earlier_failure(files))
+        regions, obstacle = _regions_of(strategy)
+        _require_none_on_any_rank(context, obstacle or _earlier_failure(files))
         # The probe gives up at its limit. Only if even that does not happen is there a hang.
         with heartbeat.for_up_to("compiling the model", LIMIT_SECONDS):
             stored = _load_cache(files)
@@ -40,11 +39,21 @@ def start(context: AttemptContext, strategy: Strategy) -> Compilation:
             group.control.barrier()
     except NotCompilable as reason:
         if group.leads:
-            context.reporter.log_and_warn(_WARNING, f"The job goes on uncompiled, because {reason}.")
+            context.reporter.log_and_warn(NOT_COMPILED, f"The job goes on uncompiled, because {reason}.")
         return Compilation()
     figures = time.monotonic() - began, compiler.compilations(), compiler.cache_hits()
     log.info("Compiled in %.0f s: %d graphs, %d of them from the cache.", *figures)
     return _Compiled(context, files, CompiledRun(regions))
+
+
+def _regions_of(strategy: Strategy) -> tuple[list[Region], str | None]:
+    try:
+        return strategy.regions_to_compile(), None
+    except NotCompilable as reason:
+        return [], str(reason)
+    except Exception as error:
+        log.warning("The model could not be prepared for the compiler.", exc_info=True)
+        return [], f"preparing the model raised {compiler.describe(error)}"
 
 
 def _require_none_on_any_rank(context: AttemptContext, problem: str | None) -> None:
@@ -87,7 +96,7 @@ class _Compiled(Compilation):
             message = (
                 "Some micro-batches run uncompiled, because no compiled graph suits them. The ranks' logs say why."
             )
-            self._context.reporter.log_and_warn(_WARNING, message)
+            self._context.reporter.log_and_warn(NOT_COMPILED, message)
             self._has_warned = True
 
     @contextmanager

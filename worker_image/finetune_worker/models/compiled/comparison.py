@@ -11,7 +11,8 @@ from torch import Tensor
 from finetune_worker.compat.compiler import let_vary
 from finetune_worker.models.compiled.region import Call, Region, map_tensors
 
-_STAND_IN_DEVIATION = 0.02
+# Of the random weights and gradients. Larger gradients could overflow in fp16.
+_DEVIATION = 0.02
 
 
 def with_varying_tokens(call: Call, usual_tokens: int, training: bool) -> Call:
@@ -44,7 +45,7 @@ def _outputs_and_gradients(run: Callable[[Call], Any], call: Call, weights: list
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         map_tensors(outputs.append, run(call))
     generator = torch.Generator().manual_seed(0)
-    upstream = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
+    upstream = [(torch.randn(output.shape, generator=generator) * _DEVIATION).to(output) for output in outputs]
     with torch.autocast(device.type, enabled=False):
         gradients = torch.autograd.grad(outputs, [*call.inputs, *weights], upstream, materialize_grads=True)
     return [[output.detach() for output in outputs], list(gradients)]
@@ -66,7 +67,7 @@ def _without_zeros(weights: list[Tensor]) -> Iterator[None]:
     generator = torch.Generator().manual_seed(0)
     try:
         for weight in zeros:
-            weight.copy_(torch.randn(weight.shape, generator=generator) * _STAND_IN_DEVIATION)
+            weight.copy_(torch.randn(weight.shape, generator=generator) * _DEVIATION)
         yield
     finally:
         for weight in zeros:

@@ -16,8 +16,7 @@ _ADAPTER = "default"
 
 def plain_copy(module: Any, config: Any) -> torch.nn.Module:
     """`config` takes the place of the model's, and so chooses the attention."""
-    children = {name: plain_copy(child, config) for name, child in module.named_children()}
-    copy: Any = bare_copy(module, children, config=config, gradient_checkpointing=False)
+    copy: Any = bare_copy(module, lambda child: plain_copy(child, config), config=config, gradient_checkpointing=False)
     return _PlainLora(copy) if type(copy) is LoraLinear and _ADAPTER in copy.lora_A and not copy.lora_variant else copy
 
 
