@@ -10,7 +10,7 @@ CHART_CRD := charts/finetune-operator/files/finetunejob.yaml
 
 .PHONY: install run test test-all test-fast test-simulated-cuda test-gpu test-vllm lint format generate soak
 .PHONY: bench bench-memory bench-recovery bench-goodput bench-stall bench-scale bench-prepare bench-check bench-transfer
-.PHONY: bench-agent-example bench-media-examples bench-index bench-gpu-model
+.PHONY: bench-agent-example bench-media-examples bench-index bench-gpu-model bench-activations
 
 install: $(VENV)/installed
 
@@ -47,6 +47,9 @@ test-vllm: install
 
 bench-memory bench-recovery bench-goodput bench-stall bench-scale bench-prepare bench-check bench-transfer bench-index: bench-%: install
 	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+bench-activations: install
+	$(BIN)/python -m benchmarks.activations $(ARGS)
 
 bench-agent-example: install
 	$(BIN)/python -m benchmarks.agent_example $(ARGS)

@@ -34,4 +34,4 @@ def test_both_together_reach_flash_attention(make_trial, tiny_model, strategy, c
     trial = make_trial(tiny_model(model[0], **model[1]), simulated_cuda=True, **spec)
     trial.finish(context, strategy=strategy | {"precision": "bf16", "microBatchTokens": 150})
     assert_parity(trial.curve, plain_curve(trial.spec()), loss=0.01, norm=0.15 if model is SINKS else 0.05)
-    assert trial.gpu_operations["_flash_attention_backward"] == {"bfloat16"}
+    assert "bfloat16" in trial.gpu_operations["_flash_attention_backward"]

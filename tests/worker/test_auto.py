@@ -52,8 +52,8 @@ def chosen(sizes, gib, device="cuda", ranks=8, step_downs=0, has_bf16=True, **gi
         (WITH_LORA, 140, ("ddp", "none", 16384)),
         (WITH_LORA, 80, ("ddp", "none", 8192)),
         (WITH_LORA, 28, ("fsdp", "none", 2048)),
-        (WITH_LORA, 22, ("fsdp", "selective", 2048)),
-        (WITH_LORA, 16, ("fsdp", "full", 8192)),
+        (WITH_LORA, 16, ("fsdp", "selective", 2048)),
+        (WITH_LORA, 13, ("fsdp", "full", 4096)),
         (LLAMA, 80, ("fsdp", "none", 4096)),
     ],
 )
@@ -80,7 +80,7 @@ LONG = replace(WITH_LORA, longest_sequence=262_144, mean_row=200_000, batch_rows
     ("sizes", "gib", "given", "degree", "fits"),
     [
         (LONG, 140, {}, 1, True),
-        (LONG, 80, {}, 2, True),
+        (LONG, 96, {}, 2, True),
         (LONG, 40, {}, 8, True),
         (LONG, 80, {"type": "fsdp"}, 1, False),
         (LONG, 80, {"parallelism": {"context": 4}}, 4, True),

@@ -33,7 +33,8 @@ class SequenceLayout:
         if share_prefixes:
             deduplicate_index, expand_index = np.unique(_representatives(sequences, bounds), return_inverse=True)
             if len(deduplicate_index) <= len(expand_index) * (1 - _MIN_SAVING):
-                return cls(lengths, *map(torch.from_numpy, (bounds, expand_index, deduplicate_index)))
+                indices = torch.from_numpy(expand_index), torch.from_numpy(deduplicate_index)
+                return cls(lengths, torch.from_numpy(bounds), *indices)
         return cls(lengths, torch.from_numpy(bounds))
 
     def binding(self, window: int | None) -> int | None:
