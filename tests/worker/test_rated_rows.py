@@ -88,6 +88,11 @@ def test_a_row_without_a_label_is_refused_by_its_line(read):
         read(rated(True, None), method="kto")
 
 
+def test_a_row_without_a_prompt_is_refused_by_the_files_name_for_that(read):
+    with pytest.raises(InvalidData, match=r"line 1: the row has no prompt, which is in one of the columns question, "):
+        read(lines({"completion": "four", "label": 1}), source={"columns": {"prompt": "question"}}, method="kto")
+
+
 def test_a_truncated_row_keeps_its_label(read):
     read(rated(False), method="kto", maxLength=27, overlong="truncate")
     assert (labels(read), read.counts.truncated) == ([False], 1)

@@ -57,7 +57,8 @@ def _read_context(columns: Columns, answers: Sequence[str]) -> tuple[str, Chat |
     # A column that the source maps comes first.
     column = next(filter(columns.__contains__, sorted(_READERS, key=columns.is_mapped, reverse=True)), None)
     if not column:
-        raise BadRow(f"the row has no prompt, which is in one of the columns {', '.join(_READERS)}")
+        names = ", ".join(map(columns.name_in_file, _READERS))
+        raise BadRow(f"the row has no prompt, which is in one of the columns {names}")
     context = _READERS[column](columns)
     if isinstance(context, Chat):
         turns = _up_to_the_answer(context.messages, columns, column, answers)
