@@ -2,11 +2,8 @@
 
 from datetime import timedelta
 
+from finetune_api.methods import block_of
 from finetune_api.status import Baseline, Evaluated, Progress, Status
-
-# Plain "accuracy" would be taken for the share of right answers, which it is under none of these methods.
-_ACCURACY = {"sft": "token accuracy", "dpo": "pair accuracy", "kto": "label accuracy"}
-_LOSS = {"distill": "reverse KL"}
 
 
 def progress_text(progress: Progress) -> str:
@@ -63,9 +60,10 @@ def aligned(rows: list[list[str]], right_from: int | None = None) -> list[str]:
 
 
 def _figures(source: Baseline | Evaluated, method: str) -> dict[str, float]:
-    own = {"reward": 0 - source.loss} if method == "grpo" else {_LOSS.get(method, "loss"): source.loss}
+    block = block_of(method)
+    own = {"reward": 0 - source.loss} if block.is_rewarded else {block.loss_name: source.loss}
     if source.accuracy is not None:
-        own[_ACCURACY.get(method, "accuracy")] = source.accuracy
+        own[block.accuracy_name] = source.accuracy
     # A user's metric may have one of these names too.
     return {f"{name} (metric)" if name in own else name: value for name, value in source.metrics.items()} | own
 

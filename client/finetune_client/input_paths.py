@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
+from finetune_api.methods import block_of
+
 Kind = Literal["data", "model", "template", "code", "run"]
 
 _FIELDS: dict[str, Kind] = {
@@ -10,7 +12,6 @@ _FIELDS: dict[str, Kind] = {
     "model.adapter.path": "model",
     "model.audioEncoder.path": "model",
     "model.chatTemplateFrom.path": "template",
-    "distill.teacher.path": "model",
     "code.path": "code",
     "continueFrom.path": "run",
 }
@@ -28,7 +29,9 @@ def input_paths(spec: dict[str, Any]) -> Iterator[InputPath]:
         f"data.{split}.{at}.path" for split in ("train", "eval") for at in range(len(spec["data"].get(split, ())))
     )
     data: dict[str, Kind] = dict.fromkeys(sources, "data")
-    for field, kind in (data | _FIELDS).items():
+    method = spec.get("method", "sft")
+    scorers: dict[str, Kind] = {f"{method}.{name}.path": "model" for name in block_of(method).scoring_models}
+    for field, kind in (data | _FIELDS | scorers).items():
         node: Any = spec
         for key in field.split("."):
             node = node and (node[int(key)] if key.isdecimal() else node.get(key))

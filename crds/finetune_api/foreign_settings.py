@@ -385,9 +385,13 @@ _METHODS = (
     ),
     Setting(needless=True, note="Dropout is always off, except for sft.", trl="disable_dropout"),
     Setting(("grpo",), "That block holds the settings of `method: grpo`.", axolotl="trl"),
-    Setting(("grpo.generations",), trl_and_axolotl="num_generations"),
-    Setting(("grpo.maxNewTokens",), "The default is 256, where TRL's is 512.", trl_and_axolotl="max_completion_length"),
-    Setting(("grpo.temperature",), trl_and_axolotl="temperature"),
+    Setting(("grpo.generations", "distill.generations"), trl_and_axolotl="num_generations"),
+    Setting(
+        ("grpo.maxNewTokens", "distill.maxNewTokens"),
+        "The default is 256, where TRL's is 512.",
+        trl_and_axolotl="max_completion_length",
+    ),
+    Setting(("grpo.temperature", "distill.temperature"), trl_and_axolotl="temperature"),
     Setting(
         ("grpo.rewards",),
         "Each has a `name`, a `weight` and a function's `source` or `entrypoint`. TRL's functions work unchanged.",

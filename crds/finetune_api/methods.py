@@ -28,10 +28,18 @@ class MethodSettings(Section):
     learning_rate: ClassVar[float] = 1e-6
     # Whether the method samples from the policy. Its block then has generations, maxNewTokens and temperature.
     samples: ClassVar[bool] = False
+    # The block's fields that name a frozen model, which scores the policy's tokens on every rank.
+    scoring_models: ClassVar[tuple[str, ...]] = ()
+    # What users see the held-out figures called. Plain "accuracy" would be taken for the share of right answers.
+    loss_name: ClassVar[str] = "loss"
+    accuracy_name: ClassVar[str] = "token accuracy"
+    # Whether the held-out loss is a reward, negated. Users then see the reward, and no loss.
+    is_rewarded: ClassVar[bool] = False
 
 
 class Dpo(MethodSettings):
     method, data_format = "dpo", "preference"
+    accuracy_name = "preference accuracy"
 
     beta: float = Field(0.1, gt=0)
     """DPO's beta, which scales the log-ratios between the policy and the reference model. The higher it is, the closer
@@ -82,6 +90,7 @@ class Agent(Section):
 
 class Grpo(MethodSettings):
     method, data_format, samples = "grpo", "prompt", True
+    is_rewarded = True
 
     generations: Annotated[int, Field(ge=2, le=1024), WHOLE] = 8
     """The group size: how many episodes are run for each row. Without an agent, an episode is one completion of the
@@ -124,6 +133,7 @@ class Grpo(MethodSettings):
 
 class Kto(MethodSettings):
     method, data_format = "kto", "unpaired"
+    accuracy_name = "label accuracy"
 
     beta: float = Field(0.1, gt=0)
     """KTO's beta, which scales the log-ratio between the policy and the reference model. The higher it is, the closer
@@ -156,6 +166,7 @@ class Teacher(Section):
 
 class Distill(MethodSettings):
     method, data_format, learning_rate, samples = "distill", "prompt", 2e-5, True
+    scoring_models, loss_name = ("teacher",), "reverse KL"
 
     teacher: Teacher
     """The frozen model that scores the student's tokens. Both have to give their tokens the same ids."""
@@ -167,5 +178,9 @@ class Distill(MethodSettings):
     """The temperature at which the student samples, and at which both models' log-probabilities are taken."""
 
 
-# sft has no block.
 METHOD_BLOCKS = {block.method: block for block in MethodSettings.__subclasses__()}
+
+
+def block_of(method: str) -> type[MethodSettings]:
+    """sft has no block, and goes by the defaults."""
+    return METHOD_BLOCKS.get(method, MethodSettings)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from finetune_api.base import Count, Positive, Rule, Section, digest_of
 from finetune_api.how import Checkpoint, Evaluation, Export, FailurePolicy, Rollouts, Strategy, Tracking, Workers
-from finetune_api.methods import METHOD_BLOCKS, Agent, Distill, Dpo, Grpo, Kto, Reward
+from finetune_api.methods import METHOD_BLOCKS, Agent, Distill, Dpo, Grpo, Kto, Reward, block_of
 from finetune_api.what import METHOD_FORMATS, Code, ContinueFrom, Data, Lora, Model, Storage, Training
 
 # These fields say what to train, and are fixed once the first step has finished.
@@ -163,6 +163,14 @@ class Spec(Section):
         """The block of the job's method, if that method samples from the policy."""
         block = getattr(self, self.method, None)
         return block if block and block.samples else None
+
+    @property
+    def scoring_models(self) -> dict[str, Model]:
+        """The frozen models that score the policy's tokens, such as a teacher, by the fields that name them."""
+        return {
+            f"{self.method}.{name}": Model.model_validate(getattr(getattr(self, self.method), name).to_dict())
+            for name in block_of(self.method).scoring_models
+        }
 
     @property
     def rewards(self) -> list[Reward]:

@@ -64,7 +64,7 @@ class Baseline(Document):
     loss: float
     """The method's loss on the held-out rows before the job's first step."""
     accuracy: float | None = None
-    """The token accuracy for sft, or the share of correctly ranked pairs for dpo, before the job's first step."""
+    """The method's accuracy on the held-out rows before the job's first step."""
     metrics: dict[str, float] = Field({}, max_length=MAX_METRICS)
     """The mean of each of `evaluation.metrics` before the job's first step."""
 
@@ -77,7 +77,7 @@ class Evaluated(Document):
     accuracy: float | None = None
     """For sft, the token accuracy: the share of supervised tokens that were the model's likeliest, given the right
     tokens before them. It is not the share of right answers, which `metrics` has. For dpo, the share of pairs that the
-    model ranks correctly."""
+    model ranks correctly, and for kto the share of rows that it puts on their label's side."""
     metrics: dict[str, float] = Field({}, max_length=MAX_METRICS)
     """The mean of each of `evaluation.metrics`, over the answers that the model generated for the held-out rows."""
     baseline: Baseline | None = None

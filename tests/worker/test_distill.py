@@ -82,6 +82,7 @@ def test_the_held_out_divergence_is_that_of_the_trained_students_samples(trial_o
     assert last["evalReverseKl"] == last["evalLoss"] == evaluation.loss == pytest.approx(expected, abs=1e-4)
     lengths = [len(episode.completion_ids) for episode in stored_episodes(trial.folder, 5, is_evaluation=True)]
     assert last["evalCompletionLength"] == sum(lengths) / 7
+    assert f"| Held-out reverse KL | {last['evalLoss']:.4f} |" in (trial.folder / "model/README.md").read_text()
 
 
 @pytest.mark.parametrize("engine", one_and_the_matrix("ddp", "fsdp", "deepspeed", "megatron", "megatron-fsdp"))

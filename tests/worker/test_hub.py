@@ -12,12 +12,15 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from huggingface_hub import constants
 
+from finetune_api.spec import Spec
 from finetune_api.what import Model
 from finetune_worker.common.errors import HubUnavailable, InvalidModel
+from finetune_worker.models import scoring_models
 from finetune_worker.models.download_size import download_bytes
 from finetune_worker.models.files import locate
-from finetune_worker.run.identity import PinnedCommits
+from finetune_worker.run.identity import Identity, PinnedCommits, defining_fields
 from finetune_worker.storage.paths import Inputs
+from tests.support.jobs import manifest
 
 TOKEN = "hf_test"
 MODEL = dict.fromkeys(["config.json", "tokenizer.json", "model.safetensors", "pytorch_model.bin", "code.py"], "{}")
@@ -115,6 +118,18 @@ def test_an_audio_encoder_keeps_its_commit_and_counts_in_the_download(hub, tmp_p
     assert not [*encoder.folder.glob("*.bin"), *encoder.folder.glob("*.msgpack")]
     with pytest.raises(InvalidModel, match=r"model\.audioEncoder\.name org/absent"):
         locate(Model.model_validate({"name": "org/model", "audioEncoder": {"name": "org/absent"}}), inputs)
+
+
+def test_a_teacher_keeps_its_commit_unless_the_job_names_another_revision(hub, tmp_path):
+    def job(**teacher):
+        distill = {"teacher": {"name": "org/model", **teacher}}
+        return Spec.model_validate(manifest(method="distill", distill=distill)["spec"])
+
+    inputs = Inputs(str(tmp_path), tmp_path)
+    pins = scoring_models.pins_of(scoring_models.locate_all(job(), inputs))
+    run, hub.main = Identity.model_construct(spec=defining_fields(job()), scoring_models=pins), NEW
+    located = (scoring_models.locate_all(each, inputs, run)["distill.teacher"] for each in (job(), job(revision=NEW)))
+    assert [files.commit for files in located] == [OLD, NEW]
 
 
 def test_the_size_of_a_download_is_that_of_one_format_of_the_weights(hub, tmp_path):

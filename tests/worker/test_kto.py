@@ -101,6 +101,7 @@ def test_held_out_rows_are_scored_in_batches_of_a_steps_size_on_any_number_of_ra
         good = [0.3 * plain.log_ratio(row["prompt"], row["completion"]).item() for row in held_out if row["label"]]
     expected = pytest.approx([statistics.mean(losses), statistics.mean(good)], abs=1e-4)
     assert [trial.metrics[-1]["evalLoss"], trial.metrics[-1]["evalDesirableReward"]] == expected
+    assert all("label accuracy" in text for text in (trial.log, (trial.folder / "model/README.md").read_text()))
 
 
 @pytest.mark.parametrize("engine", one_and_the_matrix("ddp", "fsdp", "deepspeed", "megatron", "megatron-fsdp"))

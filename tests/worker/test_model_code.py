@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, dynamic_module_utils
 
 from finetune_worker.common.errors import InvalidModel
-from finetune_worker.models import loaders
+from finetune_worker.models import loaders, scoring_models
 from finetune_worker.models.files import ModelFiles
 from tests.support.reference import assert_parity, logits, plain_run
 
@@ -50,6 +50,13 @@ def with_code(tiny_model, tmp_path):
 def test_untrusted_code_is_not_run_and_the_refusal_names_the_field(with_code, tmp_path):
     with pytest.raises(InvalidModel, match=r"set model\.trustRemoteCode: true"):
         loaders.load_config(ModelFiles(with_code, "model"))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_teachers_code_is_not_run_and_the_refusal_does_not_advise_trusting_the_model(with_code, tiny_model, tmp_path):
+    teachers, student = {"distill.teacher": ModelFiles(with_code, "large")}, ModelFiles(tiny_model(), "small")
+    with pytest.raises(InvalidModel, match=r"distill\.teacher large needs Python code of its own"):
+        scoring_models.require_able_to_score(teachers, student, 10)
     assert not (tmp_path / "ran").exists()
 
 

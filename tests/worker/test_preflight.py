@@ -59,6 +59,8 @@ def test_a_missing_model_or_code_is_named(read):
     read.put("rows.jsonl", ROW)
     problem = first_problem(job_of("rows.jsonl", model={"path": "gone"}), read.folder)
     assert (problem.reason, "model.path gone: there is no such folder" in problem.message) == ("InvalidModel", True)
+    taught = job_of("rows.jsonl", method="distill", distill={"teacher": {"path": "gone"}})
+    assert "distill.teacher.path gone: there is no such folder" in first_problem(taught, read.folder).message
     assert first_problem(job_of("rows.jsonl", code={"path": "gone"}), read.folder).reason == "InvalidCode"
 
 

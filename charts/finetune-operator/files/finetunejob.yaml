@@ -1616,7 +1616,7 @@ spec:
                     type: number
                   accuracy:
                     type: number
-                    description: "For sft, the token accuracy: the share of supervised tokens that were the model's likeliest, given the right tokens before them. It is not the share of right answers, which `metrics` has. For dpo, the share of pairs that the model ranks correctly."
+                    description: "For sft, the token accuracy: the share of supervised tokens that were the model's likeliest, given the right tokens before them. It is not the share of right answers, which `metrics` has. For dpo, the share of pairs that the model ranks correctly, and for kto the share of rows that it puts on their label's side."
                   metrics:
                     default: {}
                     description: The mean of each of `evaluation.metrics`, over the answers that the model generated for the held-out rows.
@@ -1631,7 +1631,7 @@ spec:
                         type: number
                       accuracy:
                         type: number
-                        description: The token accuracy for sft, or the share of correctly ranked pairs for dpo, before the job's first step.
+                        description: The method's accuracy on the held-out rows before the job's first step.
                       metrics:
                         default: {}
                         description: The mean of each of `evaluation.metrics` before the job's first step.

@@ -7,6 +7,7 @@ from typing import Any
 import typer
 from rich.cells import cell_len
 
+from finetune_api.methods import block_of
 from finetune_api.terminal import printable
 from finetune_worker.commands.compare import RunSummary
 
@@ -36,7 +37,7 @@ def legend_of(run: RunSummary, index: int, differing: dict[str, list[Any]]) -> s
 
 
 def _results(run: RunSummary, runs: list[RunSummary]) -> dict[str, str]:
-    before, is_rewarded = run.baseline, run.method == "grpo"
+    before, is_rewarded = run.baseline, block_of(run.method).is_rewarded
     own_metrics = before.metrics if before else {}
     metrics = dict.fromkeys(
         name for each in runs for name in (*each.eval_metrics, *(each.baseline.metrics if each.baseline else ()))

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
+from finetune_api.methods import block_of
 from finetune_api.status import DataCounts
 from finetune_worker.models.files import ModelFiles
 from finetune_worker.models.loaders import is_multimodal
@@ -93,14 +94,14 @@ class ModelCard:
     def _figures(self, last: StepRecord | None) -> list[tuple[str, object]]:
         figures: list[tuple[str, object]] = []
         if last:
-            accuracy = "token" if last.reward_accuracy is None else "preference"
+            block = block_of(self.run.spec["method"])
             figures += [("Steps", last.step), ("Training loss at the last step", f"{last.loss:.4f}")]
             figures += [
                 (name, format(value, shape))
                 for name, value, shape in (
                     ("Mean reward at the last step", last.reward, ".4f"),
-                    ("Held-out loss", last.eval_loss if last.eval_reward is None else None, ".4f"),
-                    (f"Held-out {accuracy} accuracy", last.eval_accuracy, ".2%"),
+                    (f"Held-out {block.loss_name}", None if block.is_rewarded else last.eval_loss, ".4f"),
+                    (f"Held-out {block.accuracy_name}", last.eval_accuracy, ".2%"),
                     ("Held-out reward", last.eval_reward, ".4f"),
                 )
                 if value is not None
@@ -122,4 +123,8 @@ class ModelCard:
         model = {name: value for name, value in what["model"].items() if name != "chatTemplate"}
         if (encoder := self.files.audio_encoder) and encoder.commit:
             model["audioEncoder"] = model["audioEncoder"] | {"revision": encoder.commit}
+        for field, pin in (self.run.scoring_models or {}).items():
+            method, _, name = field.partition(".")
+            if pin.commit:
+                what[method] = what[method] | {name: what[method][name] | {"revision": pin.commit}}
         return {"runId": self.run.run_id, **what, "model": model | {"revision": self.files.commit or model["revision"]}}

@@ -11,7 +11,6 @@ from transformers.initialization import no_init_weights
 from finetune_api.job import FineTuneJob
 from finetune_api.messages import Assignment
 from finetune_api.spec import Spec
-from finetune_worker import methods
 from finetune_worker.common.errors import first_line
 from finetune_worker.common.launch import NodeConfig
 from finetune_worker.data.dataset import Dataset, DataSummary
@@ -134,7 +133,7 @@ def _prepare_continued(spec: Spec, inputs: Inputs, store: Store) -> _Prepared:
 
 
 def _forecast(spec: Spec, prepared: _Prepared, inputs: Inputs, memory: int | None) -> Forecast | None:
-    scorers = scoring_models.locate_all(methods.load(spec.method).needs(spec).scoring_models, inputs, weights=False)
+    scorers = scoring_models.locate_all(spec, inputs, weights=False)
     continues_media = bool(prepared.fork and prepared.fork.takes_media)
     try:
         # Drawing values for a meta model's weights would only take time.

@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from finetune_api.spec import Spec
+from finetune_api.what import Model
 from finetune_worker.data import column_templates, file_patterns, files
 from finetune_worker.data.decoders.process import Decoder
 from finetune_worker.data.discovery import FoundSource, explaining_os_errors, find_source, sources_of
@@ -51,9 +52,17 @@ def require_model_and_code(spec: Spec, inputs: Inputs) -> None:
     ]
     # The folder of model.fromJob is not known here.
     if not model.from_job and any(path and _is_missing(path, inputs) for path in paths):
-        from finetune_worker.models.files import locate
+        _explain_absence(model, "model", inputs)
+    for field, scorer in spec.scoring_models.items():
+        if scorer.path and _is_missing(scorer.path, inputs):
+            _explain_absence(scorer, field, inputs)
 
-        locate(model, inputs, weights=False)
+
+def _explain_absence(model: Model, section: str, inputs: Inputs) -> None:
+    """Raises what the job would. That takes slow imports, so it is left until a path is known to be missing."""
+    from finetune_worker.models.files import locate
+
+    locate(model, inputs, weights=False, section=section)
 
 
 def _is_missing(path: str, inputs: Inputs) -> bool:

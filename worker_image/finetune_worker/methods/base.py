@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from finetune_api.spec import Spec
-from finetune_api.what import Model
 from finetune_worker.data.batch_sampler import BatchSampler
 from finetune_worker.data.dataset import Dataset
 from finetune_worker.data.micro_batches import MicroBatch
@@ -58,8 +57,6 @@ class Needs:
     temperature: float = 1.0
     # Whether the method scores, without a gradient, sequences that it joins from the parts of two rows.
     joins_rows: bool = False
-    # The frozen models that score the policy's tokens on every rank, each by the field of the spec that names it.
-    scoring_models: Mapping[str, Model] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -89,7 +86,7 @@ class Run:
     user_code: UserCode = field(default_factory=UserCode)
     # Only a method that generates needs this.
     attempt: Attempt | None = None
-    # The models of `Needs.scoring_models`, whose tokens have the policy's ids.
+    # The models of `Spec.scoring_models`, whose tokens have the policy's ids.
     scoring_models: Mapping[str, ModelSpec] = field(default_factory=dict)
 
 

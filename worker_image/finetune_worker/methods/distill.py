@@ -8,14 +8,12 @@ from torch import Tensor
 
 from finetune_api.methods import Grpo
 from finetune_api.spec import Spec
-from finetune_api.what import Model
 from finetune_worker.data.micro_batches import MicroBatch
 from finetune_worker.data.prefetcher import Step
 from finetune_worker.methods.base import Figures, Needs, Objective, Pause, Run
 from finetune_worker.methods.policy_gradient import PolicyGradientMethod, Targets, token_losses
 from finetune_worker.rollout.scoring_model import ScoringModel
 
-_TEACHER = "distill.teacher"
 _MAX_IMPORTANCE_RATIO = Grpo.model_fields["max_importance_ratio"].default
 
 
@@ -29,12 +27,11 @@ class DistillMethod(PolicyGradientMethod):
             samples=spec.distill.generations,
             new_tokens=spec.distill.max_new_tokens,
             temperature=spec.distill.temperature,
-            scoring_models={_TEACHER: Model.model_validate(spec.distill.teacher.to_dict())},
         )
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._teacher = ScoringModel(run.scoring_models[_TEACHER], self.setup)
+        self._teacher = ScoringModel(run.scoring_models["distill.teacher"], self.setup)
 
     def objective(self, step: Step, pause: Pause) -> Objective:
         experience = self.rollouts.for_step(step.number, pause)

@@ -3,24 +3,23 @@
 Each goes by the field of the spec that names it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+
+import torch
 
 from finetune_api.how import Export
 from finetune_api.spec import Spec
-from finetune_api.what import Model
 from finetune_worker.common.errors import InvalidModel
 from finetune_worker.models import loaders
 from finetune_worker.models.files import ModelFiles, locate
-from finetune_worker.models.model_spec import ModelSpec, empty_model
-from finetune_worker.run.identity import PinnedCommits, PinnedModel
+from finetune_worker.models.model_spec import ModelSpec
+from finetune_worker.run.identity import Identity, PinnedModel
 from finetune_worker.storage.paths import Inputs
 
 
-def locate_all(
-    models: Mapping[str, Model], inputs: Inputs, pinned: Mapping[str, PinnedModel] | None = None, weights: bool = True
-) -> dict[str, ModelFiles]:
-    """`pinned` has what a run has resolved them to."""
-    pins = {field: PinnedCommits(pin.commit, fingerprint=pin.fingerprint) for field, pin in (pinned or {}).items()}
+def locate_all(spec: Spec, inputs: Inputs, run: Identity | None = None, weights: bool = True) -> dict[str, ModelFiles]:
+    """A `run` goes on with the commits that it has resolved them to."""
+    models, pins = spec.scoring_models, run.scoring_pins_for(spec) if run else {}
     return {field: locate(model, inputs, pins.get(field), weights, section=field) for field, model in models.items()}
 
 
@@ -31,20 +30,27 @@ def pins_of(located: Mapping[str, ModelFiles]) -> dict[str, PinnedModel] | None:
     return pins or None
 
 
-def count_parameters(located: Mapping[str, ModelFiles]) -> int:
-    models = (empty_model(loaders.load_config(files), files) for files in located.values())
-    return sum(weight.numel() for model in models for weight in model.parameters())
+def count_parameters(meta_models: Iterable[torch.nn.Module]) -> int:
+    return sum(weight.numel() for model in meta_models for weight in model.parameters())
 
 
-def model_spec_of(model: Model, files: ModelFiles, spec: Spec) -> ModelSpec:
-    return ModelSpec(
-        spec.model_copy(update={"model": model, "lora": None, "output": Export()}), files, has_dropout=False
-    )
+def model_specs(spec: Spec, located: Mapping[str, ModelFiles]) -> dict[str, ModelSpec]:
+    plain = spec.model_copy(update={"lora": None, "output": Export()})
+    return {
+        field: ModelSpec(plain.model_copy(update={"model": model}), located[field], has_dropout=False)
+        for field, model in spec.scoring_models.items()
+    }
 
 
 def require_able_to_score(located: Mapping[str, ModelFiles], policy: ModelFiles, longest_sequence: int) -> None:
     for field, files in located.items():
-        if problem := _other_vocabulary(files, policy) or _short_context(files, longest_sequence):
+        try:
+            problem = _other_vocabulary(files, policy) or _short_context(files, longest_sequence)
+        except InvalidModel as error:
+            if "trustRemoteCode" not in str(error):
+                raise
+            problem = "needs Python code of its own, and model.trustRemoteCode covers only the model that trains."
+        if problem:
             raise InvalidModel(f"{field} {files.source} {problem}")
 
 

@@ -68,7 +68,8 @@ def forecast(
     model, lora = _meta_model(spec, files, takes_media)
     sizes = JobSizes.of(model, spec, data, needs, takes_media)
     scoring_models.require_able_to_score(scorers or {}, files, sizes.longest_scored)
-    sizes = replace(sizes, scoring_parameters=scoring_models.count_parameters(scorers or {}))
+    frozen = (empty_model(load_config(each), each) for each in (scorers or {}).values())
+    sizes = replace(sizes, scoring_parameters=scoring_models.count_parameters(frozen))
     checkpoint_bytes = sizes.parameters.trainable * CHECKPOINT_BYTES_PER_WEIGHT
     exports_adapter = not (spec.output.merge or spec.model.audio_encoder)
     warnings = vllm_warnings(lora, model, bool(files.adapter)) if lora and exports_adapter else []

@@ -37,8 +37,7 @@ class ScoringModel:
         counts = [count_supervised([sequence]) for sequence in sequences]
         known = torch.zeros(sum(counts), device=group.device)
         of_sequences = known.split(counts)
-        pads_up_to = 0 if model.packs else model.pads_up_to
-        max_tokens = (self._setup.spec.strategy.micro_batch_tokens or 0) if model.packs or pads_up_to else 0
+        max_tokens, pads_up_to = self._setup.micro_batch_limits(model.packs, model.pads_up_to)
         rows = [[sequence] for sequence in sequences]
         with evaluating(model, group.device):
             for batch in micro_batches(rows, group.rank, group.size, max_tokens, pads_up_to=pads_up_to):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from finetune_api.base import Document, digest_of
+from finetune_api.methods import METHOD_BLOCKS
 from finetune_api.spec import METHODS, WHAT, Spec
 from finetune_api.what import Adapter, AudioEncoder, Model
 from finetune_worker.common.errors import InvalidParent, RunMismatch
@@ -152,6 +153,15 @@ class Identity(Document):
             projector_seed=self.fork.projector_seed if self.fork else None,
         )
 
+    def scoring_pins_for(self, spec: Spec) -> dict[str, PinnedCommits]:
+        """A commit holds only for the name and the revision that were resolved to it."""
+        pins = {}
+        for field, pin in (self.scoring_models or {}).items():
+            there, here = Spec.model_validate(self.spec).scoring_models[field], spec.scoring_models.get(field)
+            same = here and (there.name, there.revision) == (here.name, here.revision)
+            pins[field] = PinnedCommits(pin.commit if same else None, fingerprint=pin.fingerprint)
+        return pins
+
 
 def defining_fields(spec: Spec) -> dict[str, Any]:
     """Returns the spec's fields that say what is trained, and so define the run. The others may change on a resume."""
@@ -216,7 +226,9 @@ def _without_paths(fields: dict[str, Any]) -> dict[str, Any]:
     for key in ("adapter", "audioEncoder"):
         if key in fields["model"]:
             fields["model"][key] = True
-    fields.get("distill", {}).pop("teacher", None)
+    for method, block in METHOD_BLOCKS.items():
+        for name in block.scoring_models:
+            fields.get(method, {}).pop(name, None)
     if "freeze" in fields["model"]:
         fields["model"]["freeze"] = sorted(set(fields["model"]["freeze"]))
     if "path" in fields["model"].get("chatTemplateFrom", ()):

@@ -98,6 +98,11 @@ class Setup:
             self.media.encoder.remove_from(model)
         return model
 
+    def micro_batch_limits(self, packs: bool, pads_up_to: int) -> tuple[int, int]:
+        """Returns `micro_batches`' `max_tokens` and `pads_up_to`, for a model that packs, pads or does neither."""
+        tokens = self.spec.strategy.micro_batch_tokens or 0
+        return (tokens, 0) if packs else (tokens if pads_up_to else 0, pads_up_to)
+
     def with_media(self, batches: Sequence[MicroBatch]) -> Iterable[MicroBatch]:
         """Gives the micro-batches one by one, each with the pictures and clips that its forward pass needs."""
         return self.media.each(batches) if self.media else batches
@@ -146,8 +151,7 @@ class Strategy(ABC):
 
         With `whole_rows`, all the sequences of a row go into the same micro-batch. Their media start to be decoded.
         """
-        pads_up_to = 0 if self.packs else self.pads_up_to
-        max_tokens = (self.setup.spec.strategy.micro_batch_tokens or 0) if pads_up_to else self.max_tokens
+        max_tokens, pads_up_to = self.setup.micro_batch_limits(self.packs, self.pads_up_to)
         batches = micro_batches(rows, self.data_rank, self.data_size, max_tokens, whole_rows, pads_up_to)
         if self.setup.media:
             self.setup.media.expect(batches)
@@ -193,7 +197,7 @@ class Strategy(ABC):
         """
         raise InvalidStrategy(
             f"strategy.type {self.setup.spec.strategy.type} cannot swap the reference model's weights in, which "
-            "grpo.beta needs with rollouts.replicas above 0. Set one of the two to 0, or choose another engine."
+            "grpo.beta needs with rollouts.replicas above 0, and kto in a run of many epochs. Choose another engine."
         )
 
     def regions_to_compile(self) -> "list[Region]":

@@ -1,7 +1,6 @@
 """Builds what an attempt trains with: the model under its engine, the data sets and the method."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from finetune_worker import methods, strategies
@@ -11,7 +10,7 @@ from finetune_worker.data.batch_sampler import BatchSampler
 from finetune_worker.data.dataset import Dataset, held_out, verified_summary
 from finetune_worker.methods.base import Method, Needs, Run
 from finetune_worker.models import scoring_models
-from finetune_worker.models.files import ModelFiles, locate
+from finetune_worker.models.files import locate
 from finetune_worker.models.loaders import require_embeddings_for
 from finetune_worker.models.model_spec import ModelSpec
 from finetune_worker.planner.estimate import Topology
@@ -24,7 +23,6 @@ from finetune_worker.run.attempt import Attempt
 from finetune_worker.run.continuation import reference_of
 from finetune_worker.run.identity import Identity
 from finetune_worker.storage.bucket_store import BucketStore
-from finetune_worker.storage.paths import Inputs
 from finetune_worker.strategies.base import Setup, Strategy
 from finetune_worker.trainer.compilation import Compilation, compile_if_asked
 from finetune_worker.trainer.context import AttemptContext
@@ -56,10 +54,10 @@ def build(context: AttemptContext) -> Components:
     _report_device_and_data(context)
     method_class, fork = methods.load(spec.method), run.identity.fork
     user_code = _prepare_node(context)
-    needs, inputs = method_class.needs(spec), Inputs.of(context.launch, store.retry_policy)
+    needs = method_class.needs(spec)
     with heartbeat.while_data_moves("loading the model"):
-        scorers = scoring_models.locate_all(needs.scoring_models, inputs, run.identity.scoring_models)
-        strategy = _build_strategy(context, needs, scorers)
+        model_spec, scorers, sizes = _describe_models(context, needs)
+        strategy = _build_strategy(context, model_spec, sizes)
     compilation = compile_if_asked(context, strategy)
     heartbeat.begin(f"preparing for {spec.method}")
     key = run.identity.data_key
@@ -69,22 +67,20 @@ def build(context: AttemptContext) -> Components:
         load_copied(context, strategy, reference, with_moments=False)
         key = f"{key} {fork.run_id} {fork.step}"
     attempt = Attempt(context.launch, run.identity, context.reporter.announce, context.reporter.log_and_warn)
-    frozen = {name: scoring_models.model_spec_of(needs.scoring_models[name], scorers[name], spec) for name in scorers}
     turn_end_ids, fence = run.data.turn_end_ids, context.fence
     with compilation.guard():
         method = method_class(
-            Run(strategy, train, held, batch_sampler, key, turn_end_ids, store, fence, user_code, attempt, frozen)
+            Run(strategy, train, held, batch_sampler, key, turn_end_ids, store, fence, user_code, attempt, scorers)
         )
     if context.launch.local_rank == 0:
         # All initial weights have been read by now, some time after rank 0 took the model's fingerprint.
-        strategy.setup.model_spec.files.require_unchanged()
+        model_spec.files.require_unchanged()
     identity = _with_chosen_precision(context, strategy.setup)
     return Components(identity, strategy.setup, strategy, method, train, held, batch_sampler, attempt, compilation)
 
 
 def load_model_spec(context: AttemptContext, has_dropout: bool = True) -> ModelSpec:
-    spec, identity = context.spec, context.run.identity
-    inputs = Inputs.of(context.launch, context.store.retry_policy)
+    spec, identity, inputs = context.spec, context.run.identity, context.inputs
     files = locate(identity.model_for(spec), inputs, identity.pins_for(spec), processor_args=spec.data.processor_args)
     return ModelSpec(spec, files, has_dropout=has_dropout, media=identity.takes_media)
 
@@ -110,21 +106,29 @@ def _report_device_and_data(context: AttemptContext) -> None:
         reporter.warn_of_data(run.data.warnings)
 
 
-def _build_strategy(context: AttemptContext, needs: Needs, scorers: Mapping[str, ModelFiles]) -> Strategy:
-    group, run, reporter = context.group, context.run, context.reporter
-    on_cpu = group.device.type == "cpu"
-    if on_cpu:
+def _describe_models(context: AttemptContext, needs: Needs) -> tuple[ModelSpec, dict[str, ModelSpec], JobSizes]:
+    """Returns the model that trains, those that score its tokens, and the sizes of the job. None has weights yet."""
+    spec, group, run, reporter = context.spec, context.group, context.run, context.reporter
+    if group.device.type == "cpu":
         # The engine is not chosen yet, and making the meta model would leave gaps in the heap that are never freed.
         cpu_allocator.tune(lean=True)
     model_spec = load_model_spec(context, needs.has_dropout)
     ignores_dropout = not needs.has_dropout and model_spec.lora and model_spec.lora.lora_dropout
     if group.leads and ignores_dropout and not run.is_recorded:
-        reporter.warn("DropoutIgnored", f"The adapter has dropout, but {context.spec.method} trains without any.")
+        reporter.warn("DropoutIgnored", f"The adapter has dropout, but {spec.method} trains without any.")
     require_embeddings_for(run.data.largest_id, model_spec.config, model_spec.files)
 
-    sizes = JobSizes.of(model_spec.outline, context.spec, run.data, needs, model_spec.takes_media)
-    scoring_models.require_able_to_score(scorers, model_spec.files, sizes.longest_scored)
-    chosen = _plan(context, replace(sizes, scoring_parameters=scoring_models.count_parameters(scorers)))
+    sizes = JobSizes.of(model_spec.outline, spec, run.data, needs, model_spec.takes_media)
+    located = scoring_models.locate_all(spec, context.inputs, run.identity)
+    scoring_models.require_able_to_score(located, model_spec.files, sizes.longest_scored)
+    scorers = scoring_models.model_specs(spec, located)
+    count = scoring_models.count_parameters(each.outline for each in scorers.values())
+    return model_spec, scorers, replace(sizes, scoring_parameters=count)
+
+
+def _build_strategy(context: AttemptContext, model_spec: ModelSpec, sizes: JobSizes) -> Strategy:
+    group, run, reporter, needs = context.group, context.run, context.reporter, sizes.needs
+    chosen = _plan(context, sizes)
     settings = chosen.settings
     reporter.announce(strategy=settings.type, data=run.data.counts, can_step_down=chosen.can_step_down)
     log.info("Loading the model on %d %s ranks, for %s", group.size, group.device.type, chosen.reason)
@@ -134,7 +138,7 @@ def _build_strategy(context: AttemptContext, needs: Needs, scorers: Mapping[str,
         reporter.log_and_warn("MemoryShort", chosen.warning)
 
     strategy_class = strategies.load(settings.type)
-    if on_cpu:
+    if group.device.type == "cpu":
         cpu_allocator.tune(lean=strategy_class.shards_weights(settings) or context.assignment.step_downs > 0)
         cpu_matmul.tune()
     setup = Setup(

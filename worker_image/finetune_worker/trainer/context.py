@@ -7,6 +7,7 @@ from finetune_api.spec import Spec
 from finetune_worker.common.launch import Launch
 from finetune_worker.distributed.group import Group
 from finetune_worker.storage.fence import Fence
+from finetune_worker.storage.paths import Inputs
 from finetune_worker.storage.store import Store
 from finetune_worker.trainer.opening import OpenRun
 from finetune_worker.trainer.reporter import Reporter
@@ -31,3 +32,7 @@ class AttemptContext:
     @property
     def assignment(self) -> Assignment:
         return self.launch.assignment
+
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs.of(self.launch, self.store.retry_policy)

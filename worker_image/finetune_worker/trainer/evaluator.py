@@ -4,6 +4,7 @@ import logging
 import math
 from dataclasses import dataclass
 
+from finetune_api.methods import block_of
 from finetune_worker.data.batch_sampler import sequential_batches
 from finetune_worker.data.dataset import Dataset
 from finetune_worker.data.prefetcher import Step, one_ahead
@@ -11,8 +12,6 @@ from finetune_worker.methods.base import Figures, Method, Pause
 from finetune_worker.trainer.answers import AnswerEvaluator
 
 log = logging.getLogger(__name__)
-
-_ACCURACY = {"sft": "token accuracy", "dpo": "preference accuracy"}
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Evaluator:
 
 def describe(figures: Figures, method: str) -> str:
     """Lists an evaluation's figures for the log. Without its label, token accuracy is taken for right answers."""
-    labels = {"eval_accuracy": _ACCURACY.get(method, "eval accuracy")}
+    labels = {"eval_accuracy": block_of(method).accuracy_name}
     own = {
         labels.get(name, name.replace("_", " ")): value
         for name, value in figures.items()

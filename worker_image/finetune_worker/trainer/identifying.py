@@ -167,8 +167,7 @@ def _identify(
     code: CodeFiles | None,
     recorded: Identity | None = None,
 ) -> Identity:
-    needed = methods.load(spec.method).needs(spec).scoring_models
-    scorers = scoring_models.locate_all(needed, inputs, recorded.scoring_models if recorded else None)
+    scorers = scoring_models.locate_all(spec, inputs, recorded)
     model = files.fingerprint()
     made_from = [
         FORMAT_VERSION,

@@ -32,6 +32,7 @@ from finetune_worker.common.launch import (
 from finetune_worker.common.processes import die_with_parent, name_process
 from finetune_worker.compat.process_groups import collectives_begun
 from finetune_worker.distributed.group import Group, lost_a_peer
+from finetune_worker.models import scoring_models
 from finetune_worker.models.download_size import download_bytes
 from finetune_worker.models.files import locate
 from finetune_worker.run import identity
@@ -97,9 +98,11 @@ def prepare(launch: Launch, connection: Connection, listener: None) -> NoReturn:
     # The attempt will meet the same problem, and report it.
     with suppress(JobError):
         recorded, inputs = identity.read(paths.run_folder(launch)), paths.Inputs.of(launch)
-        if not launch.node_config.single_host and (size := download_bytes(launch.spec.model, inputs)):
+        models = launch.spec.model, *launch.spec.scoring_models.values()
+        if not launch.node_config.single_host and (size := sum(download_bytes(each, inputs) for each in models)):
             link.announce(download_mebibytes=math.ceil(size / 2**20))
         locate(launch.spec.model, inputs, recorded.pins_for(launch.spec) if recorded else None)
+        scoring_models.locate_all(launch.spec, inputs, recorded)
     link.exit(Outcome(kind="Succeeded"))
 
 
