@@ -1,5 +1,6 @@
 """The sizes of a job that the memory estimate needs, taken from a meta model and the dataset's summary."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -66,6 +67,8 @@ class JobSizes:
     longest_answer: int = 0
     # True if rollout pods do all the generating.
     has_replicas: bool = False
+    # True if each step swaps the reference model's weights into the engine. The host then has a copy of both.
+    swaps_reference: bool = False
     max_staleness: int = 0
     # With an agent, this many episodes run at once, and nothing tells how near they come to `longest_sequence`.
     episodes_at_once: int = 0
@@ -73,7 +76,7 @@ class JobSizes:
     offloads_for_sampler: bool = True
     # This is None for a model that takes only text. An encoder that is kept apart is counted here, and nowhere above.
     media: MediaSizes | None = None
-    # The parameters of `needs.scoring_models`, which every rank holds whole.
+    # The parameters of `Spec.scoring_models`, which every rank holds whole.
     scoring_parameters: int = 0
     context: int = UNLIMITED
     # The part of `activations_per_token` that selective checkpointing keeps.
@@ -132,6 +135,8 @@ class JobSizes:
         generated = data.counts.rows * (longest - data.longest_sequence)
         heads = [getattr(config, name, 0) for name in ("num_key_value_heads", "num_attention_heads")]
         cached_share = heads[0] / heads[1] if all(isinstance(count, int) and count for count in heads) else 1
+        training, steps_per_epoch = spec.training, math.ceil(max(1, data.counts.rows) / spec.training.batch_size)
+        epochs = training.max_steps / steps_per_epoch if training.max_steps else training.epochs
         return cls(
             parameters=count(in_engine),
             largest_layer=count(max(units, key=lambda unit: sum(weight.numel() for weight in unit))),
@@ -154,6 +159,7 @@ class JobSizes:
             answers=(data.counts.eval_rows or 0) if spec.evaluation.metrics else 0,
             longest_answer=data.longest_sequence + spec.evaluation.max_new_tokens,
             has_replicas=spec.rollout_replicas > 0,
+            swaps_reference=epochs > needs.swaps_reference_beyond_epochs,
             max_staleness=spec.max_staleness,
             episodes_at_once=spec.rollouts.concurrency if spec.agent else 0,
             media=MediaSizes.of(model, data, needs.together) if takes_media else None,
