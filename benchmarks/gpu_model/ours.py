@@ -20,8 +20,9 @@ from finetune_worker.strategies.base import Setup
 
 ENGINES = {
     "ddp": {"type": "ddp"},
-    "fsdp": {"type": "fsdp", "fsdp": {"sharding": "full"}},
-    "fsdp-grad-op": {"type": "fsdp", "fsdp": {"sharding": "grad-op"}},
+    "fsdp": {"type": "fsdp"},
+    # As `fsdp`, without the room to keep the layers gathered.
+    "fsdp-lean": {"type": "fsdp"},
     "megatron": {"type": "megatron"},
 }
 
@@ -40,14 +41,15 @@ def prepare(job: Job, folder: Path, engine: str) -> tuple[Callable[[], None], fl
     )
     model_spec, group = ModelSpec(spec, ModelFiles(folder, str(folder))), _group()
     model_spec.fill = lambda shard: None
-    setup = Setup(spec, group, model_spec, LONGEST_SEQUENCE, weighs_targets_equally=True, keeps_whole_gradients=True)
+    room = {"keeps_whole_gradients": True, "keeps_whole_weights": engine == "fsdp"}
+    setup = Setup(spec, group, model_spec, LONGEST_SEQUENCE, weighs_targets_equally=True, **room)
     strategy, step_rows = strategies.load(spec.strategy.type)(setup), rows()
     assert strategy.packs, "the probe has not turned the fast path on"
     batches, loss_of = strategy.micro_batches(step_rows), loss_function(step_rows)
 
     def step() -> None:
         loss = strategy.accumulate([batch.to(group.device) for batch in batches], loss_of)
-        group.sum([loss, torch.tensor(1.0), torch.zeros(0)], [False, False])
+        (_, _, strategy.summed_squares), _ = group.sum([loss, torch.tensor(1.0), strategy.gradient_squares()], [False])
         strategy.update(1e-4, 1.0)
 
     return step, _least_sent(engine, model_spec, len(batches))
@@ -63,8 +65,8 @@ def _least_sent(engine: str, model_spec: ModelSpec, micro_batches: int) -> float
     besides_the_reduction = {
         "ddp": 4 * trainable,
         # Each pass gathers each layer, and the other weights could stay.
-        "fsdp": 2 * (weights + (2 * micro_batches - 1) * in_layers),
-        "fsdp-grad-op": 2 * weights,
+        "fsdp-lean": 2 * (weights + (2 * micro_batches - 1) * in_layers),
+        "fsdp": 2 * weights,
         "megatron": 2 * trainable,
     }
     return (4 * trainable + besides_the_reduction[engine]) * (RANKS - 1) / RANKS

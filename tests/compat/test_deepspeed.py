@@ -156,7 +156,7 @@ def test_stage_3_uses_new_master_weights_only_once_they_are_copied_to_the_model(
 
 @runs_on_ranks(2)
 def test_a_saved_view_keeps_a_released_weight_in_memory_unless_it_is_saved_by_reference(spec, group):
-    from finetune_worker.strategies.deepspeed import saved_weights
+    from finetune_worker.models.saved_views import weights_by_reference
 
     _, deepspeed = start_without_cpu_patches()
     layer = linear()
@@ -170,7 +170,7 @@ def test_a_saved_view_keeps_a_released_weight_in_memory_unless_it_is_saved_by_re
         return output.requires_grad and storage() is not None
 
     assert storage_outlives_release()
-    with saved_weights.by_reference():
+    with weights_by_reference():
         assert not storage_outlives_release()
 
 

@@ -46,3 +46,8 @@ def test_an_engine_does_less_than_the_plain_step(counts, engine):
     assert [
         kind for kind in ("flops", "bytes", "launches") if not 0 < counts[engine][kind] < counts["plain"][kind]
     ] == []
+
+
+@pytest.mark.parametrize("engine", ["ddp", "megatron"])
+def test_the_host_waits_once_in_a_step(counts, engine):
+    assert counts[engine]["waits"] == counts["plain"]["waits"] == 1

@@ -21,7 +21,7 @@ LLAMA = JobSizes(
     outside_layers=ParameterCounts(1_050_000_000, 0),
     layers=32,
     experts=0,
-    adapts_experts=False,
+    merges_experts=False,
     hidden=4096,
     vocabulary=128_256,
     activations_per_token=2_621_440,
@@ -111,12 +111,32 @@ def test_a_job_that_fits_nowhere_gets_the_leanest_settings_and_is_told():
     assert (found.fits, found.can_step_down, found.settings.activation_checkpointing) == (False, False, "full")
 
 
-def test_whole_gradients_are_counted_and_are_given_up_in_a_step_down():
+def test_whole_gradients_and_layers_are_counted_and_are_given_up_in_a_step_down():
     fixed = {"microBatchTokens": 1024, "activationCheckpointing": "full"}
-    first, second = (chosen(LLAMA, 110, step_downs=times, **fixed) for times in (0, 1))
+    first, second = (chosen(LLAMA, 130, step_downs=times, **fixed) for times in (0, 1))
     assert (first.settings.type, first.keeps_whole_gradients, first.can_step_down) == ("fsdp", True, True)
     assert (second.settings, second.keeps_whole_gradients, second.can_step_down) == (first.settings, False, False)
-    assert first.estimate.total - second.estimate.total == 4 * LLAMA.parameters.trainable
+    layers = 2 * (LLAMA.parameters.trainable - LLAMA.outside_layers.trainable)
+    assert (first.keeps_whole_weights, second.keeps_whole_weights) == (True, False)
+    assert first.estimate.total - second.estimate.total == 4 * LLAMA.parameters.trainable + layers
+
+
+@pytest.mark.parametrize(
+    ("sizes", "device", "gib", "more", "keeps"),
+    [
+        (WITH_LORA, "cuda", 80, {}, True),
+        (LLAMA, "cuda", 80, {}, True),
+        (WITH_LORA, "cuda", 20, {}, False),
+        (WITH_LORA, "cuda", None, {}, False),
+        (WITH_LORA, "cuda", 80, {"offload": "all"}, False),
+        (WITH_LORA, "cpu", 200, {}, False),
+        (WITH_LORA, "cpu", 600, {}, True),
+    ],
+)
+def test_a_job_that_names_fsdp_keeps_its_layers_only_with_room_to_spare(sizes, device, gib, more, keeps):
+    given = how.Strategy.model_validate({"type": "fsdp", "microBatchTokens": 1024, **more})
+    found = plan(given, sizes, Topology(1, 8), Hardware(device, gib and gib * GIB, "the test"))
+    assert (found.fits, found.keeps_whole_weights, "layers gathered" in found.reason) == (True, keeps, keeps)
 
 
 @pytest.mark.parametrize(("host_gib", "offload", "fits"), [(8, "none", False), (16, "none", True), (16, "all", False)])
@@ -179,7 +199,8 @@ def test_only_a_recent_kill_by_the_kernel_is_taken_for_the_cause_of_a_death(tmp_
 def test_the_whole_copy_that_generates_answers_is_counted_where_the_engine_has_none():
     def added(sizes, **given):
         answering = replace(sizes, answers=100, longest_answer=2256)
-        with_copy, without = (chosen(each, 80, **given).estimate.state for each in (answering, sizes))
+        # After a step down, fsdp spends no spare memory.
+        with_copy, without = (chosen(each, 80, step_downs=1, **given).estimate.state for each in (answering, sizes))
         return with_copy - without
 
     assert added(LLAMA, type="fsdp") == added(WITH_LORA, type="fsdp") - 2 * 42_000_000 == 2 * 8_030_000_000

@@ -65,13 +65,12 @@ def test_experts(make_trial, tiny_model, strategy, lora):
 
 
 def test_a_view_of_a_released_weight_does_not_keep_it_in_memory():
-    from finetune_worker.strategies.deepspeed import saved_weights
+    from finetune_worker.models.saved_views import weights_by_reference
 
     values = torch.arange(24.0).view(2, 3, 4)
     experts, hidden = torch.nn.Parameter(values.clone()), torch.ones(4, requires_grad=True)
-    experts.ds_id = 0
     gathered = weakref.ref(experts.untyped_storage())
-    with saved_weights.by_reference():
+    with weights_by_reference():
         output = (hidden @ experts[1].T).sum()
 
     experts.data = torch.empty(0)

@@ -93,7 +93,7 @@ def test_the_state_stays_on_the_gpu_if_the_host_has_no_room_for_it(host_gib, off
 
 def test_a_lora_on_experts_that_no_gpu_holds_whole_fits_with_replicas_and_is_told_so_without():
     mixture = replace(WITH_LORA, parameters=ParameterCounts(ADAPTER, 235 * 10**9), experts=227 * 10**9)
-    mixture = grpo(mixture, WITH_REFERENCE, adapts_experts=True)
+    mixture = grpo(mixture, WITH_REFERENCE)
     megatron = {"type": "megatron", "parallelism": {"expert": 32}, "ranks": 32}
     without, with_them = (chosen(replace(mixture, has_replicas=has), 80, **megatron) for has in (False, True))
     assert (without.fits, "rollouts.replicas" in without.reason) == (False, True)

@@ -3,6 +3,7 @@
 PEFT would add the adapter into a copy of all the experts in each micro-batch, and take that copy's whole gradient.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from transformers.integrations import moe
 
 from finetune_worker.compat.transformers_private import activate_experts, norm_after_experts
+from finetune_worker.models import selective
 from finetune_worker.models.grouped_products import Sorting, grouped_linear, grouped_lora
 
 _ADAPTER = "default"
@@ -26,6 +28,11 @@ def is_adapter(module: Any) -> bool:
     """Whether this is PEFT's wrapper around a stack, with adapters on projections only."""
     stack, adapters = _unwrap(module)
     return bool(adapters) and adapters.keys() <= _PROJECTIONS and is_stack(stack)
+
+
+def is_merged_by_peft(module: Any) -> bool:
+    """Whether this is an adapter on experts that have a forward pass of their own, such as Llama 4's."""
+    return isinstance(module, ParamWrapper) and module.num_experts > 1 and not is_adapter(module)
 
 
 def _unwrap(module: Any) -> tuple[Any, dict[str, Any]]:
@@ -57,11 +64,11 @@ def forward(
         return sorting.collect(project("down_proj", rows))
 
     rows = sorting.spread(hidden_states.to(dtype))
-    rows = project("gate_up_proj" if stack.has_gate else "up_proj", rows)
+    rows = selective.product(partial(project, "gate_up_proj" if stack.has_gate else "up_proj"), rows)
     rows = activate_experts(stack, rows).to(dtype)
     routing_weights = top_k_weights.to(dtype).flatten().gather(0, sorting.order)[:, None]
     if (norm := norm_after_experts(stack)) is None and not stack.has_bias:
         # What follows is linear, so the routing weights can apply here, where the rows are narrowest.
-        return project_down(rows * routing_weights)
-    rows = project("down_proj", rows)
+        return selective.product(project_down, rows * routing_weights)
+    rows = selective.product(partial(project, "down_proj"), rows)
     return sorting.collect((norm(rows, sorting.experts).to(dtype) if norm else rows) * routing_weights)

@@ -33,3 +33,8 @@ def unpack(saved: Tensor | SavedView) -> Tensor:
         return saved
     owner = saved.owner()
     return owner.as_strided(saved.shape, saved.strides, owner.storage_offset() + saved.offset)
+
+
+def weights_by_reference() -> torch.autograd.graph.saved_tensors_hooks:
+    """Makes a forward pass save only where each view lies in its weight, which may be released until it is needed."""
+    return torch.autograd.graph.saved_tensors_hooks(pack_weights, unpack)

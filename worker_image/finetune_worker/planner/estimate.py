@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from finetune_api import how
+from finetune_worker.distributed.buckets import bucket_elements
 from finetune_worker.distributed.mesh import Mesh
 from finetune_worker.distributed.precision import DTYPES
 from finetune_worker.models.lm_head import CHUNK_LOGITS
@@ -107,6 +108,14 @@ def whole_gradients(sizes: JobSizes, settings: how.Strategy, ranks: Topology) ->
     return _FP32 * sizes.parameters.trainable * is_sharded
 
 
+def whole_layers(sizes: JobSizes, settings: how.Strategy, ranks: Topology) -> int:
+    """Returns the extra bytes that fsdp needs to gather each layer once a step, and not twice in each micro-batch."""
+    if settings.type != "fsdp" or settings.fsdp.sharding == "grad-op" or _sharding(settings, ranks).weights == 1:
+        return 0
+    width = DTYPES[settings.precision].itemsize
+    return round(_compute_copy(sizes.parameters, width) - _compute_copy(sizes.outside_layers, width))
+
+
 def largest_micro_batch(sizes: JobSizes, settings: how.Strategy, ranks: Topology) -> float:
     """Returns a rank's tokens of the largest micro-batch. A step may not have enough tokens to fill one."""
     rows = math.ceil(sizes.batch_rows / ranks.mesh(settings).data_size)
@@ -132,24 +141,34 @@ def _sharding(settings: how.Strategy, ranks: Topology) -> _Sharding:
     return _Sharding()
 
 
+def _compute_copy(weights: ParameterCounts, width: int, with_trainable: bool = True) -> float:
+    """Returns the bytes of these weights as the forward pass reads them."""
+    return (weights.frozen + weights.trainable * with_trainable) * width + weights.quantized * NF4_BYTES
+
+
+def _zero_buckets(sizes: JobSizes, settings: how.Strategy) -> int:
+    """ZeRO reduces a bucket of gradients in fp32. At stage 2 the backward pass meanwhile fills a second one."""
+    layer = sizes.largest_layer
+    elements = bucket_elements(layer.trainable + layer.frozen)
+    return elements * _FP32 * (2 if settings.deepspeed.stage == 2 else 1) * (settings.type == "deepspeed")
+
+
 def _state(sizes: JobSizes, settings: how.Strategy, ranks: Topology, device: str) -> float:
     width, sharding, parameters = DTYPES[settings.precision].itemsize, _sharding(settings, ranks), sizes.parameters
-
-    def compute_copy(weights: ParameterCounts, with_trainable: bool = True) -> float:
-        return (weights.frozen + weights.trainable * with_trainable) * width + weights.quantized * NF4_BYTES
-
     share = _expert_factor(sizes, settings)
     # Under autocast, each forward pass keeps a cast copy of the weights.
     copies_trainable = sharding.copies or (width < _FP32 and sharding.weights == 1)
-    weights = compute_copy(parameters, copies_trainable) * share / sharding.weights
+    weights = _compute_copy(parameters, width, copies_trainable) * share / sharding.weights
     gradients = parameters.trainable * _FP32 * share / sharding.gradients
     optimizer = parameters.trainable * (_FP32 + _MOMENTS) / sharding.optimizer
     # Each micro-batch computes the head's and the embedding's whole gradients, before they are accumulated.
-    transient: float = sizes.outside_layers.trainable * width * 2
+    transient: float = sizes.outside_layers.trainable * width * 2 + _zero_buckets(sizes, settings)
     if sharding.weights > 1 and settings.type != "megatron":
         stays_whole = settings.type == "fsdp" and settings.fsdp.sharding == "grad-op"
-        gathered = compute_copy(sizes.outside_layers) + 2 * compute_copy(sizes.largest_layer)
-        transient += compute_copy(parameters) if stays_whole else gathered
+        # Beside the layer that runs and the next one, fsdp still has the buffer that the first was gathered in.
+        layers = 3 if settings.type == "fsdp" else 2
+        gathered = _compute_copy(sizes.outside_layers, width) + layers * _compute_copy(sizes.largest_layer, width)
+        transient += _compute_copy(parameters, width) if stays_whole else gathered
         transient += (sizes.outside_layers.trainable + 2 * sizes.largest_layer.trainable) * _FP32
     if device == "cuda" and settings.offload != "none":
         return transient + (0 if settings.offload == "all" else weights + gradients)
@@ -203,8 +222,7 @@ def _language_model(sizes: JobSizes, settings: how.Strategy, ranks: Topology, de
     if settings.parallelism.context > 1:
         # Attention's output is saved both before and after the ranks have exchanged it.
         all_layers, one_layer = all_layers + sizes.layers * sizes.hidden * width, one_layer + sizes.hidden * width
-    # PEFT adds an adapter into a copy of the experts. Megatron runs it beside each expert instead.
-    merged_experts = sizes.experts * width * (sizes.adapts_experts and settings.type != "megatron")
+    merged_experts = sizes.experts * width * sizes.merges_experts
     kept, layer = tokens * all_layers + merged_experts, tokens * one_layer + merged_experts / sizes.layers
     recomputed = 0.0
     if settings.activation_checkpointing == "full":

@@ -7,9 +7,10 @@ from itertools import product
 
 from finetune_api import how
 from finetune_worker.planner.context_limits import context_degrees, require_splittable
-from finetune_worker.planner.estimate import MemoryEstimate, Topology, estimate, whole_gradients
+from finetune_worker.planner.estimate import MemoryEstimate, Topology, estimate
 from finetune_worker.planner.hardware import Hardware
 from finetune_worker.planner.sizes import UNLIMITED, JobSizes
+from finetune_worker.planner.spare_memory import Kept, kept_whole
 
 # Larger micro-batches are hardly faster.
 _MOST_TOKENS = {"cpu": 640, "cuda": 16384}
@@ -43,6 +44,7 @@ class Plan:
     fits: bool
     can_step_down: bool
     keeps_whole_gradients: bool
+    keeps_whole_weights: bool
     offloads_for_sampler: bool = True
     # Says so, if an agent's episodes may grow longer than what fits.
     warning: str | None = None
@@ -114,14 +116,11 @@ def _plan(given: how.Strategy, sizes: JobSizes, ranks: Topology, hardware: Hardw
     limit = ""
     if hardware.memory is not None:
         limit = f" of the {format_bytes(hardware.memory)} that {hardware.limit_name} gives it"
-    # A user who names a sharded engine to train all weights wants the gradients sharded too.
-    may_keep = not step_downs and (
-        given.type == "auto" or sizes.parameters.trainable < sizes.parameters.frozen + sizes.parameters.quantized
-    )
-    extra = whole_gradients(sizes, chosen.settings, ranks)
-    keeps = may_keep and chosen.memory + extra <= room
-    needed = replace(chosen.estimate, state=chosen.estimate.state + extra * keeps)
+    is_named, spare = given.type != "auto", room - chosen.memory
+    kept = Kept() if step_downs else kept_whole(chosen.settings, is_named, sizes, ranks, hardware, spare)
+    needed = replace(chosen.estimate, state=chosen.estimate.state + kept.extra_bytes)
     reason = f"{describe(chosen.settings)}: {why}. A rank takes up to about {format_bytes(needed.total)}{limit}."
+    reason += " That includes keeping the layers gathered through a step." * kept.weights
     reason += _about_sampling(sizes, needed, fits=needed.total <= memory)
     host = hardware.host_memory or needed.host_memory
     if needed.host_memory > host:
@@ -134,8 +133,9 @@ def _plan(given: how.Strategy, sizes: JobSizes, ranks: Topology, hardware: Hardw
         needed,
         reason,
         fits=needed.total <= memory and needed.host_memory <= host,
-        can_step_down=_step_down(chosen, candidates) is not None or bool(keeps and extra),
-        keeps_whole_gradients=keeps,
+        can_step_down=_step_down(chosen, candidates) is not None or kept.extra_bytes > 0,
+        keeps_whole_gradients=kept.gradients,
+        keeps_whole_weights=kept.weights,
         offloads_for_sampler=sizes.offloads_for_sampler,
     )
 

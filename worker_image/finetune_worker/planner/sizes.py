@@ -11,6 +11,7 @@ from peft.tuners.lora import LoraLayer
 from finetune_api.spec import Spec
 from finetune_worker.data.dataset import DataSummary
 from finetune_worker.methods.base import Needs
+from finetune_worker.models import experts
 from finetune_worker.models.gathered_layers import gathered_layers
 from finetune_worker.models.loaders import context_length
 from finetune_worker.models.lora import is_plain_linear, is_projection
@@ -43,9 +44,9 @@ class JobSizes:
     # The embeddings and the head, which sharded engines keep gathered throughout a micro-batch.
     outside_layers: ParameterCounts
     layers: int
-    # The number of parameters in stacks of experts, and whether each micro-batch merges an adapter into them.
+    # The number of parameters in stacks of experts, and whether each micro-batch merges an adapter into a copy.
     experts: int
-    adapts_experts: bool
+    merges_experts: bool
     hidden: int
     vocabulary: int
     # The number of activations that all layers together save for each token, as judged by their projections.
@@ -143,7 +144,7 @@ class JobSizes:
             outside_layers=count(in_engine.difference(*units)),
             layers=len(layers),
             experts=sum(stack.numel() for stack in stacks),
-            adapts_experts=any(".experts." in name and ".lora_" in name for name, _ in model.named_parameters()),
+            merges_experts=any(map(experts.is_merged_by_peft, model.modules())),
             hidden=head.weight.shape[1],
             vocabulary=head.weight.shape[0],
             activations_per_token=kept,

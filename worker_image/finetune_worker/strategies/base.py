@@ -65,6 +65,8 @@ class Setup:
     offloads_for_sampler: bool = True
     # This has the pictures and clips of the micro-batches. It is None for a model that takes only text.
     media: "MediaFeed | None" = None
+    # True if an engine that shards weights has the memory to gather each layer once, and keep it through the step.
+    keeps_whole_weights: bool = False
 
     @property
     def model_spec(self) -> ModelSpec:
@@ -125,6 +127,8 @@ class Strategy(ABC):
     pads_up_to: int = 0
     # True if the forward pass reads the trainable weights in fp32 under autocast, and not as copies in its own dtype.
     autocasts_weights: bool = False
+    # Before each `update`, the training loop sets this to the sum of all ranks' `gradient_squares`.
+    summed_squares: float | None = None
     _adopted: LogProbModel | None = None
 
     def __init__(self, setup: Setup) -> None:
@@ -160,6 +164,13 @@ class Strategy(ABC):
     def tallies(self) -> Tensor:
         """Returns sums about the last call of `accumulate`, which the loop adds up over the ranks for `figures`."""
         return self.setup.media.tallies() if self.setup.media else torch.zeros(0)
+
+    def gradient_squares(self) -> Tensor:
+        """Returns this rank's share of the squared norm of the gradient that `accumulate` has left, as a scalar.
+
+        The loop adds the shares up with the loss, so an engine that overrides this need not wait for a GPU in `update`.
+        """
+        return torch.zeros(())
 
     def figures(self, totals: Sequence[float]) -> dict[str, Any]:
         """Returns the engine's own metrics of a step."""

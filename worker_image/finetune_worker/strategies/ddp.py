@@ -77,9 +77,12 @@ class DdpStrategy(Strategy):
         model = self._model.module
         return measure_each(model, model, batches, measure, self.setup)
 
+    def gradient_squares(self) -> Tensor:
+        return self._optimizer.gradient_squares([weight.grad for weight in self._trainable])
+
     def update(self, learning_rate: float, loss_scale: float) -> float:
         gradients = [weight.grad for weight in self._trainable]
-        norm = self._optimizer.update(gradients, learning_rate, loss_scale)
+        norm = self._optimizer.update(gradients, learning_rate, loss_scale, self.summed_squares)
         # The gradients are zeroed in place, so that they stay views of DDP's buckets.
         foreach_zero_([gradient for gradient in gradients if gradient is not None])
         return norm

@@ -1,6 +1,8 @@
 """Trains with PyTorch's FSDP2. Each rank reads only its own shard of the weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from finetune_worker.data.micro_batches import MicroBatch
 from finetune_worker.distributed.tensor_shards import TensorShard
 from finetune_worker.models.gathered_layers import gathered_layers
 from finetune_worker.models.log_prob_model import LogProbModel
-from finetune_worker.models.model_spec import shared_parameters
+from finetune_worker.models.model_spec import decoder_layers, shared_parameters
 from finetune_worker.models.names import tensor_name
 from finetune_worker.optim.adamw import AdamW
 from finetune_worker.strategies.base import LossFunction, Measure, Setup, Strategy
@@ -41,7 +43,8 @@ class FsdpStrategy(Strategy):
         for name, weight in self._model.named_parameters():
             model_spec.fill(_local_shard(name, weight))
 
-        enable_fast_paths(self._log_prob_model, setup, self._forward)
+        with _prefetching_what_runs(self._root, [each for each in decoder_layers(self._model) if each in self._units]):
+            enable_fast_paths(self._log_prob_model, setup, self._forward)
         self.adopt(self._log_prob_model)
         self._reshard()
 
@@ -73,7 +76,7 @@ class FsdpStrategy(Strategy):
     @property
     def _frees_layers(self) -> bool:
         """Whether a layer is whole only while it runs. Otherwise all are whole by the end of a forward pass."""
-        return self.setup.spec.strategy.fsdp.sharding in ("full", "hybrid")
+        return self.setup.spec.strategy.fsdp.sharding in ("full", "hybrid") and not self.setup.keeps_whole_weights
 
     def _reshard(self) -> None:
         """Frees the weights that a forward pass gathered when no backward pass follows it.
@@ -110,12 +113,19 @@ class FsdpStrategy(Strategy):
         self._reshard()
         return sums
 
+    def _gradients(self) -> list[Tensor | None]:
+        return [None if weight.grad is None else weight.grad.to_local() for weight in self._trainable.values()]
+
+    def gradient_squares(self) -> Tensor:
+        return self._optimizer.gradient_squares(self._gradients())
+
     def update(self, learning_rate: float, loss_scale: float) -> float:
-        gradients = [None if weight.grad is None else weight.grad.to_local() for weight in self._trainable.values()]
+        gradients = self._gradients()
         self._model.zero_grad()
         # The smaller scale undoes FSDP's mean over the ranks. Multiplying the loss instead would make fp16 overflow
         # sooner on more ranks.
-        return self._optimizer.update(gradients, learning_rate, loss_scale / self.setup.mesh.gradient_ranks)
+        scale = loss_scale / self.setup.mesh.gradient_ranks
+        return self._optimizer.update(gradients, learning_rate, scale, self.summed_squares)
 
     def state(self) -> list[TensorShard]:
         return self._optimizer.state()
@@ -134,6 +144,22 @@ class _MediaRoot(torch.nn.Module):
     def forward(self, batch: MicroBatch, with_greedy: bool = False) -> Tensor:
         # The output is cloned, because FSDP warns of one that is a view.
         return self.log_prob_model(batch, with_greedy).clone()
+
+
+@contextmanager
+def _prefetching_what_runs(root: Any, layers: list[Any]) -> Iterator[None]:
+    """Notes which layers run in the block. From then on, each starts to gather the next one's weights before it runs.
+
+    FSDP does that by itself only in the backward pass. A layer that the model skips, as Mllama does without pictures,
+    would hold on to what was gathered for it, and later run with those old weights.
+    """
+    ran = {root: None}
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda called, _: ran.setdefault(called)))
+        yield
+    for unit, following in pairwise(ran):
+        unit.set_modules_to_forward_prefetch([following])
 
 
 def _mesh(setup: Setup) -> DeviceMesh:

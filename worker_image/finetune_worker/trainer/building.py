@@ -139,7 +139,8 @@ def _build_strategy(context: AttemptContext, model_spec: ModelSpec, sizes: JobSi
 
     strategy_class = strategies.load(settings.type)
     if group.device.type == "cpu":
-        cpu_allocator.tune(lean=strategy_class.shards_weights(settings) or context.assignment.step_downs > 0)
+        frees_layers = strategy_class.shards_weights(settings) and not chosen.keeps_whole_weights
+        cpu_allocator.tune(lean=frees_layers or context.assignment.step_downs > 0)
         cpu_matmul.tune()
     setup = Setup(
         context.spec.model_copy(update={"strategy": settings}),
@@ -150,6 +151,7 @@ def _build_strategy(context: AttemptContext, model_spec: ModelSpec, sizes: JobSi
         chosen.keeps_whole_gradients,
         needs.temperature,
         chosen.offloads_for_sampler,
+        keeps_whole_weights=chosen.keeps_whole_weights,
     )
     if model_spec.takes_media:
         # This loads the libraries that decode pictures and sound.

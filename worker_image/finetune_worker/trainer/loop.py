@@ -146,8 +146,14 @@ class Loop:
         if self.save_requested.is_set():
             self.save_requested.clear()
             save_is_due = True
-        (loss, batches, *tallies), (*flags, has_missed) = group.sum(
-            [local_loss / scale, local_micro_batches, objective.tallies, strategy.tallies()],
+        (loss, batches, strategy.summed_squares, *tallies), (*flags, has_missed) = group.sum(
+            [
+                local_loss / scale,
+                local_micro_batches,
+                strategy.gradient_squares(),
+                objective.tallies,
+                strategy.tallies(),
+            ],
             [self.stop_requested.is_set(), save_is_due, self.compilation.take_miss()],
         )
         if has_missed:

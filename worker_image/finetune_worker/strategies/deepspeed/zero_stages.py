@@ -13,8 +13,9 @@ from finetune_worker.common.errors import InvalidStrategy
 from finetune_worker.distributed.tensor_shards import TensorShard, flat_range
 from finetune_worker.models.model_spec import allocate, decoder_layers, shared_parameters
 from finetune_worker.models.names import tensor_name
+from finetune_worker.models.saved_views import weights_by_reference
 from finetune_worker.strategies.base import Setup
-from finetune_worker.strategies.deepspeed import compat, saved_weights
+from finetune_worker.strategies.deepspeed import compat
 from finetune_worker.strategies.deepspeed.compat import deepspeed
 
 
@@ -123,7 +124,8 @@ class ZeroStage3(ZeroStage):
         return [*zero_optimizer.grad_partitions_flat_buffers.values(), *buckets]
 
     def forward_pass(self) -> AbstractContextManager[None]:
-        return saved_weights.by_reference()
+        # DeepSpeed does this for linear layers only. Experts are used through views, and are most of their model.
+        return weights_by_reference()
 
 
 def _partition_range(weight: Any) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from finetune_worker.models.grouped_products import grouped_linear
+from finetune_worker.models.selective import product
 from finetune_worker.strategies.megatron.activation import GatedActivation
 
 
@@ -34,6 +35,6 @@ class GroupedExperts(torch.nn.Module):
 
     def forward(self, rows: Tensor, rows_per_expert: Tensor, routing_weights: Tensor) -> tuple[Tensor, None]:
         ends = rows_per_expert.cumsum(0, dtype=torch.int32)
-        activated = self._activation(self.linear_fc1(rows, ends))
+        activated = self._activation(product(self.linear_fc1, rows, ends))
         # The routing weights apply here, where the rows are narrowest.
-        return self.linear_fc2(activated * routing_weights[:, None], ends), None
+        return product(self.linear_fc2, activated * routing_weights[:, None], ends), None

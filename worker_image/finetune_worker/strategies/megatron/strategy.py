@@ -112,8 +112,11 @@ class MegatronStrategy(Strategy):
         # Only the last pipeline stage has values.
         return self.setup.mesh.counted_once(measuring.sum_over_micro_batches(values, self.setup.group.device))
 
+    def gradient_squares(self) -> Tensor:
+        return self._optimizer.gradient_squares()
+
     def update(self, learning_rate: float, loss_scale: float) -> float:
-        return self._optimizer.update(learning_rate, loss_scale)
+        return self._optimizer.update(learning_rate, loss_scale, self.summed_squares)
 
     def state(self) -> list[TensorShard]:
         return self._optimizer.state()

@@ -75,8 +75,11 @@ class MegatronFsdpStrategy(Strategy):
     def measure(self, batches: Sequence[MicroBatch], measure: Measure) -> Tensor:
         return measure_each(self._engine.module, self._forward, batches, measure, self.setup)
 
+    def gradient_squares(self) -> Tensor:
+        return self._optimizer.gradient_squares(self._gradients)
+
     def update(self, learning_rate: float, loss_scale: float) -> float:
-        norm = self._optimizer.update(self._gradients, learning_rate, loss_scale)
+        norm = self._optimizer.update(self._gradients, learning_rate, loss_scale, self.summed_squares)
         self._engine.zero_grad_buffer()
         self._copy_master_to_model()
         return norm
