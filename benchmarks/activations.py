@@ -47,7 +47,7 @@ def bytes_and_seconds(spec, group, tokens: int, rounds: int) -> dict[str, tuple[
         settings = spec.strategy.model_copy(update={"activation_checkpointing": kind})
         own = spec.model_copy(update={"strategy": settings})
         strategies[kind] = build(own, group, tokens, weighs_targets_equally=True)
-    found = {kind: (activation_bytes_of(strategy, rows), []) for kind, strategy in strategies.items()}
+    found = {kind: (activation_bytes_of(strategy, rows).held, []) for kind, strategy in strategies.items()}
     for turn in range(rounds):
         for kind in KINDS[:: -1 if turn % 2 else 1]:
             batches, began = micro_batches_on_device(strategies[kind], rows), clock(group.device)
@@ -60,7 +60,7 @@ def checkpointing(scratch: Path, arguments: argparse.Namespace) -> None:
     model = arguments.model
     if not Path(model).exists():
         model = snapshot_download(model, allow_patterns=["*.json", "model*.safetensors"])
-    print("| Trains | Checkpointing | Activations, MiB | Of `none` | Time, over `none` |\n|---|---|---|---|---|")
+    print("| Trains | Checkpointing | Held, MiB | Of `none` | Time, over `none` |\n|---|---|---|---|---|")
     for name, lora in ADAPTERS.items():
         precision = "bf16" if torch.cuda.is_available() else "fp32"
         trial = Trial(scratch, model, "unused", lora=lora, strategy={"precision": precision})
@@ -79,8 +79,8 @@ def context(scratch: Path, _arguments: argparse.Namespace) -> None:
         for name, lora in ADAPTERS.items():
             trial = Trial(scratch, model, "unused", lora=lora, strategy={"type": engine})
             whole, split = (
-                max(on_ranks(trial, degree, activation_bytes, LONG, strategy={"parallelism": {"context": degree}}))
-                for degree in (1, 2)
+                max(each.peak for each in on_ranks(trial, degree, activation_bytes, LONG, strategy=settings))
+                for degree, settings in ((1, {}), (2, {"parallelism": {"context": 2}}))
             )
             print(
                 f"| `{engine}` | {name} | {whole / 2**20:.0f} | {split / 2**20:.0f} | {split / whole:.2f} |", flush=True

@@ -1,4 +1,6 @@
-"""Counts the bytes that a rank's tensors take at the peak of one real micro-batch."""
+"""Counts the bytes that a rank's tensors take in one real micro-batch."""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,24 +10,35 @@ from tests.support.engines import build, micro_batches_on_device
 from tests.support.live_bytes import LiveBytes
 
 
+class Bytes(NamedTuple):
+    # What the forward pass has left for the backward pass.
+    held: int
+    peak: int
+
+
 def activation_bytes(spec, group, tokens):
     """For `on_ranks`: the activations of one sequence of this length."""
     return activation_bytes_of(build(spec, group, tokens, weighs_targets_equally=True), _one_row(tokens))
 
 
 def activation_bytes_of(strategy, rows):
-    """The peak with these rows, less that with a very short one, which is that of the weights and their gradients."""
+    """The bytes with these rows, less those with a very short one, which are the weights' and their gradients'."""
 
-    def peak(rows):
-        batches = micro_batches_on_device(strategy, rows)
+    def count(rows):
+        batches, held = micro_batches_on_device(strategy, rows), []
+
+        def loss_of(log_probs, batch):
+            held.append(counter.total)
+            return loss_function(rows)(log_probs, batch)
+
         with LiveBytes() as counter:
-            strategy.accumulate(batches, loss_function(rows))
+            strategy.accumulate(batches, loss_of)
         strategy.update(0.0, 1.0)
-        return counter.peak
+        return max(held), counter.peak
 
     # Some engines make their buffers in the first step.
-    peak(_one_row(8))
-    return peak(rows) - peak(_one_row(8))
+    count(_one_row(2))
+    return Bytes(*(whole - fixed for whole, fixed in zip(count(rows), count(_one_row(2)), strict=True)))
 
 
 def _one_row(length):

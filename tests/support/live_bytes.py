@@ -30,7 +30,7 @@ from finetune_worker.strategies.base import Setup
 class LiveBytes(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.peak = self._total = 0
+        self.peak = self.total = 0
         self._sizes = {}
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
@@ -45,15 +45,15 @@ class LiveBytes(TorchDispatchMode):
     def count(self, storage):
         if id(storage) not in self._sizes:
             weakref.finalize(storage, self._forget, id(storage))
-        self._total += storage.nbytes() - self._sizes.get(id(storage), 0)
+        self.total += storage.nbytes() - self._sizes.get(id(storage), 0)
         self._sizes[id(storage)] = storage.nbytes()
-        self.peak = max(self.peak, self._total)
+        self.peak = max(self.peak, self.total)
 
     def _forget(self, key):
-        self._total -= self._sizes.pop(key)
+        self.total -= self._sizes.pop(key)
 
     def start_anew(self):
-        self.peak = self._total
+        self.peak = self.total
 
 
 class _Buckets(torch.nn.Module):

@@ -171,7 +171,8 @@ def test_at_degree_2_a_rank_has_at_most_three_fifths_of_the_activations(make_tri
     tokens = 16_384
     trial = make_trial(tiny_model(intermediate_size=112, max_position_embeddings=tokens), lora=lora)
     whole, parted = (
-        max(on_ranks(trial, degree, activation_bytes, tokens, strategy=split(engine, degree))) for degree in (1, 2)
+        max(each.peak for each in on_ranks(trial, degree, activation_bytes, tokens, strategy=split(engine, degree)))
+        for degree in (1, 2)
     )
     print(f"{engine}: {parted / 2**20:.1f} MiB of {whole / 2**20:.1f}, which is {parted / whole:.3f}")
     assert 0.45 < parted / whole <= 0.6

@@ -109,7 +109,7 @@ def bytes_and_flops(spec, group):
         accumulate_some_rows(strategy)
         with FlopCounterMode(display=False) as counter:
             accumulate_some_rows(strategy)
-        return activation_bytes(own, group, 256), counter.get_total_flops()
+        return activation_bytes(own, group, 256).peak, counter.get_total_flops()
 
     return [selective / plain for selective, plain in zip(measure("selective"), measure("none"), strict=True)]
 
