@@ -120,10 +120,12 @@ def test_interrupted_it_equals_the_undisturbed_run_and_scores_the_reference_once
 @pytest.mark.parametrize("engine", one_and_the_matrix("ddp", "fsdp", "deepspeed", "megatron", "megatron-fsdp"))
 def test_a_run_of_many_epochs_starts_at_once_and_trains_alike_across_a_kill(trial_of, engine):
     training = {"schedule": "constant", "maxSteps": 10**9}
-    trial = trial_of(lora=LORA, strategy={"type": engine}, training=training)
+    undisturbed, trial = (trial_of(lora=LORA, strategy={"type": engine}, training=training) for _ in range(2))
+    undisturbed.run_until(8, TWO)
     trial.run_until(2, TWO)
     trial.attempt(TWO, 5, send(signal.SIGKILL))
     trial.run_until(8, TWO)
+    assert trial.curve[:8] == undisturbed.curve[:8]
     short = trial_of(lora=LORA, training=training | {"maxSteps": 8})
     assert_parity(trial.curve[:8], plain_curve(short.spec()))
     assert max(line["kl"] for line in trial.metrics[:8]) > 0

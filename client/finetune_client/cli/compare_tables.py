@@ -37,7 +37,7 @@ def legend_of(run: RunSummary, index: int, differing: dict[str, list[Any]]) -> s
 
 
 def _results(run: RunSummary, runs: list[RunSummary]) -> dict[str, str]:
-    before, is_rewarded = run.baseline, block_of(run.method).is_rewarded
+    before, is_rewarded = run.baseline, block_of(run.method or "sft").is_rewarded
     own_metrics = before.metrics if before else {}
     metrics = dict.fromkeys(
         name for each in runs for name in (*each.eval_metrics, *(each.baseline.metrics if each.baseline else ()))

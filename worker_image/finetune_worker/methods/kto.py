@@ -48,9 +48,8 @@ class KtoMethod(Method):
                 f"The labels are {counts}, and the weights do not make up for that, so one kind outweighs the other. "
                 f"Set kto: {{{weights}}}."
             )
-        compared = [
-            each.name for each in spec.evaluation.metrics if each.is_built_in and each.name not in NEED_NO_ANSWER
-        ]
+        built_in = [metric.name for metric in spec.evaluation.metrics if metric.is_built_in]
+        compared = [name for name in built_in if name not in NEED_NO_ANSWER]
         if compared and bad and spec.data.eval_fraction:
             review.warnings.append(
                 f"The metric {compared[0]} takes a held-out row's answer for the right one, even if it is undesirable. "

@@ -10,17 +10,8 @@ from finetune_worker.data.columns import folded
 from finetune_worker.data.formats.unpaired import LABELS
 
 _RATINGS = (
-    "label",
-    "kto tag",
-    "thumbs",
-    "thumb",
-    "rating",
-    "feedback",
-    "vote",
-    "liked",
-    "helpful",
-    "desirable",
-    "good",
+    *("label", "kto tag", "thumbs", "thumb", "rating", "feedback", "vote"),
+    *("liked", "helpful", "desirable", "good"),
 )
 # Beside any other column, a label of two kinds is the class to predict.
 _RATED = ("completion", "answer", "response", "output", "reply", "assistant")
