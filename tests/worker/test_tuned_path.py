@@ -19,7 +19,7 @@ from finetune_worker.methods.sft import loss_function
 from finetune_worker.models import fused_layers, lm_head
 from finetune_worker.models.logit_transform import LogitTransform
 from tests.support.cases import first_of_kind, in_matrix
-from tests.support.engines import build, micro_batches_on_device, on_ranks
+from tests.support.engines import build, micro_batches_on_device, on_ranks, runs_on_ranks
 
 ROWS = [[TokenSequence.of([row, *range(9)], [True] * 10)] for row in range(12)]
 
@@ -59,6 +59,13 @@ def test_the_rotary_embedding_is_fused_where_hub_kernels_wrap_it():
         print(family.apply_rotary_pos_emb.__module__)
     """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == fused_layers.__name__
+
+
+@pytest.mark.matrix
+@runs_on_ranks(model=("qwen2", {}), strategy={"type": "fsdp"})
+def test_the_rotary_embedding_is_fused_under_fsdp_which_changes_the_models_class(spec, group):
+    build(spec, group)
+    assert modeling_qwen2.apply_rotary_pos_emb.__module__ == fused_layers.__name__
 
 
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="Only a build with MKL is overridden.")

@@ -25,7 +25,9 @@ def replace_apply_rotary_pos_emb(model: torch.nn.Module, replacement: Callable[.
     def unless_compiling(*args: Any, **kwargs: Any) -> Any:
         return (apply_rotary_pos_emb if torch.compiler.is_compiling() else replacement)(*args, **kwargs)
 
-    family = sys.modules[type(model).__module__]
+    # FSDP gives the model a class of its own.
+    modules = (each.__module__ for each in type(model).__mro__)
+    family = sys.modules[next(name for name in modules if not name.startswith("torch."))]
     if all(is_same_code(getattr(family, name, None), known) for name, known in _LLAMA_FUNCTIONS.items()):
         replace(family, "apply_rotary_pos_emb", unless_compiling)
 
