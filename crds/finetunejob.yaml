@@ -885,7 +885,7 @@ spec:
                     properties:
                       sharding:
                         default: full
-                        description: What FSDP shards. `full` shards the weights, the gradients and the optimizer state, like ZeRO stage 3. `grad-op` keeps the weights gathered through a micro-batch, like ZeRO stage 2. `hybrid` shards within a node and replicates across nodes (HSDP). `none` replicates everything.
+                        description: What FSDP shards. `full` shards the weights, the gradients and the optimizer state, like ZeRO stage 3, and keeps the weights gathered through a step only with memory to spare. `grad-op` always does, like ZeRO stage 2. `hybrid` shards within a node and replicates across nodes (HSDP). `none` replicates everything.
                         enum:
                         - full
                         - grad-op

@@ -47,6 +47,10 @@ def test_with_replicas_a_gpu_holds_no_more_than_for_sft_and_the_host_what_is_pub
     assert found == replace(estimated(LLAMA), offloaded=2 * WEIGHTS // 8)
 
 
+def test_a_reference_that_a_method_swaps_in_takes_two_fp32_copies_of_a_ranks_shards():
+    assert estimated(replace(LLAMA, swaps_reference=True)).offloaded == WEIGHTS
+
+
 @pytest.mark.parametrize(("device", "on_device", "on_host"), [("cuda", 0, WEIGHTS), ("cpu", WEIGHTS, 0)])
 def test_with_replicas_the_reference_takes_two_fp32_copies_of_a_ranks_shards_on_the_host(device, on_device, on_host):
     with_it, without = (

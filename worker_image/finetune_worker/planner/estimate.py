@@ -81,7 +81,7 @@ def estimate(sizes: JobSizes, settings: how.Strategy, ranks: Topology, device: s
         # The embedding's gradient is made and reduced last, in the memory that the activations have left.
         last = sizes.outside_layers.trainable * (DTYPES[settings.precision].itemsize + _FP32)
         state, micro_batch = state - last, max(micro_batch, last)
-    on_host = _host_copies_for_replicas(sizes, settings, ranks)
+    on_host = _host_copies_for_replicas(sizes, settings, ranks) + _swapped_reference(sizes, settings, ranks)
     if media := sizes.media:
         state += media.apart * DTYPES[settings.precision].itemsize
         tokens_in_step = sizes.batch_rows * sizes.mean_row / ranks.count
@@ -200,9 +200,13 @@ def _host_copies_for_replicas(sizes: JobSizes, settings: how.Strategy, ranks: To
     parameters = sizes.parameters
     is_adapter = parameters.trainable < parameters.frozen + parameters.quantized
     published = (_FP32 if is_adapter else DTYPES[settings.precision].itemsize) / ranks.count
-    # The reference model scores through the engine, which swaps a rank's shards of it for those of the policy.
-    swapped = sizes.needs.keeps_initial_model * 2 * _FP32 / _sharding(settings, ranks).optimizer
-    return parameters.trainable * (published + swapped)
+    return parameters.trainable * published
+
+
+def _swapped_reference(sizes: JobSizes, settings: how.Strategy, ranks: Topology) -> float:
+    """A reference model that scores through the engine has a rank's shards, and the policy's, in host memory."""
+    swaps = sizes.swaps_reference or (sizes.has_replicas and sizes.needs.keeps_initial_model)
+    return swaps * sizes.parameters.trainable * 2 * _FP32 / _sharding(settings, ranks).optimizer
 
 
 def _micro_batch(sizes: JobSizes, settings: how.Strategy, ranks: Topology, device: str) -> float:
