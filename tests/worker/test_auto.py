@@ -52,7 +52,7 @@ def chosen(sizes, gib, device="cuda", ranks=8, step_downs=0, has_bf16=True, **gi
         (WITH_LORA, 140, ("ddp", "none", 16384)),
         (WITH_LORA, 80, ("ddp", "none", 8192)),
         (WITH_LORA, 28, ("fsdp", "none", 2048)),
-        (WITH_LORA, 16, ("fsdp", "selective", 2048)),
+        (WITH_LORA, 17, ("fsdp", "selective", 2048)),
         (WITH_LORA, 13, ("fsdp", "full", 4096)),
         (LLAMA, 80, ("fsdp", "none", 4096)),
     ],
