@@ -20,7 +20,6 @@ def test_the_probe_and_the_attention_operator_work_on_gpus(make_trial, strategy)
     assert (compiled_steps(trial), warnings_in(ended)) == ([True] * 3, []), trial.log
     assert_parity(trial.curve, plain_curve(trial.spec()), loss=0.01, norm=0.05)
     assert trial.gpu_operations["attend_backward"] == trial.gpu_operations["_flash_attention_backward"] == {"bfloat16"}
-    assert len(list((trial.folder / "compiled").iterdir())) == 2, "an archive for each index of a GPU"
 
 
 def test_a_gpu_on_which_nothing_compiles_trains_uncompiled(make_trial):

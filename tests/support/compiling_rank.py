@@ -80,7 +80,7 @@ def _change_attentions_gradients(change):
 
 
 def has_no_compiler():
-    os.environ["PATH"] = os.devnull
+    os.environ["PATH"] = "/no/such/folder"
 
 
 def has_compiling_turned_off():
