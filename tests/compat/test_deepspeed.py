@@ -15,6 +15,7 @@ import torch
 
 from finetune_worker.compat.patching import replace
 from tests.support.engines import runs_on_ranks
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.preload("finetune_worker.strategies.deepspeed")
 
@@ -162,16 +163,21 @@ def test_a_saved_view_keeps_a_released_weight_in_memory_unless_it_is_saved_by_re
     layer = linear()
     deepspeed.zero.Init(module=layer, config_dict_or_path=config_of(3), dtype=torch.float32)
 
-    def storage_outlives_release():
+    def use_and_release():
         layer.weight.all_gather()
         storage = weakref.ref(layer.weight.untyped_storage())
         output = torch.ones(4, requires_grad=True) @ layer.weight[1]
         layer.weight.partition()
-        return output.requires_grad and storage() is not None
+        return output, storage
 
-    assert storage_outlives_release()
+    plain_output, plainly_saved = use_and_release()
     with weights_by_reference():
-        assert not storage_outlives_release()
+        output, storage = use_and_release()
+    # gloo's thread may hold what it has gathered for a moment longer.
+    wait_for(lambda: storage() is None, "the gathered weight to be freed")
+    assert plainly_saved() is not None
+    assert plain_output.grad_fn
+    assert output.grad_fn
 
 
 @runs_on_ranks()

@@ -55,6 +55,11 @@ def media_call_defaults(processor: Any) -> set[str]:
     return {name for group in groups for name in (*getattr(processor, group, ()), *older.get(group, ()))}
 
 
+def has_experts_interface(module_class: Any) -> bool:
+    """Whether `use_experts_implementation` has made this class's forward pass, and no subclass has another."""
+    return getattr(module_class.forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe"
+
+
 def activate_experts(stack: Any, rows: Tensor) -> Tensor:
     """Applies a family's activation, with its gate if it has one, to the results of its experts' first projection."""
     return stack._apply_gate(rows) if stack.has_gate else stack.act_fn(rows)

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor
-from transformers.integrations import moe
 
-from finetune_worker.compat.transformers_private import activate_experts, norm_after_experts
+from finetune_worker.compat.transformers_private import activate_experts, has_experts_interface, norm_after_experts
 from finetune_worker.models import selective
 from finetune_worker.models.grouped_products import Sorting, grouped_linear, grouped_lora
 
@@ -21,7 +20,7 @@ _PROJECTIONS = {"gate_up_proj", "up_proj", "down_proj"}
 
 def is_stack(module: Any) -> bool:
     """Whether transformers' experts interface runs this module, which fixes its weights' names and its arithmetic."""
-    return getattr(type(module).forward, "__globals__", None) is vars(moe)
+    return has_experts_interface(type(module))
 
 
 def is_adapter(module: Any) -> bool:
