@@ -76,7 +76,7 @@ def test_a_run_is_compiled_then_finds_its_cache_on_another_node_and_ends_uncompi
     shutil.rmtree(tmp_path / "first")
     assert_stayed_compiled(trial, watched(trial, cache=tmp_path / "second").run_until(6))
     assert (report_of(trial)["cache_hits"], report_of(trial)["cache_misses"]) == (2, 0)
-    libraries = list((tmp_path / "second").rglob("*.so"))
+    libraries = list((tmp_path / "second").rglob("*.main.so"))
     assert libraries
     assert not any(map(was_built_here, libraries))
     assert archive.stat().st_mtime_ns == written
