@@ -23,6 +23,7 @@ ENGINES = {
     "fsdp": {"type": "fsdp"},
     # As `fsdp`, without the room to keep the layers gathered.
     "fsdp-lean": {"type": "fsdp"},
+    "deepspeed": {"type": "deepspeed"},
     "megatron": {"type": "megatron"},
 }
 
@@ -67,6 +68,8 @@ def _least_sent(engine: str, model_spec: ModelSpec, micro_batches: int) -> float
         # Each pass gathers each layer, and the other weights could stay.
         "fsdp-lean": 2 * (weights + (2 * micro_batches - 1) * in_layers),
         "fsdp": 2 * weights,
+        # Stage 2 has no whole gradients to accumulate in, so it reduces those of each micro-batch.
+        "deepspeed": (2 + 4 * (micro_batches - 1)) * trainable,
         "megatron": 2 * trainable,
     }
     return (4 * trainable + besides_the_reduction[engine]) * (RANKS - 1) / RANKS
