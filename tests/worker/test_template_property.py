@@ -45,7 +45,12 @@ def with_text_arguments(message):
 
 
 def renderer(tokenizer, row, arguments):
+    # Some templates of vision models write nothing of a content that is not a list of parts.
+    takes_text = "Hello" in tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
+
     def as_given(message):
+        if not takes_text:
+            message = {**message, "content": [{"type": "text", "text": message["content"]}]}
         if "tool_calls" not in message or not _TAKES_TEXT.search(tokenizer.chat_template):
             return message
         return {**message, "tool_calls": with_text_arguments(message)}
@@ -143,8 +148,7 @@ def test_a_started_answer_has_the_context_of_continue_final_message(name, start,
         tokenizer = with_chatml(tokenizer)
     row, _ = tokenize(tokenizer, with_answer(Chat(prompt), rest))
     ((context, target),) = (map(tokenizer.decode, pair) for pair in supervised_spans(row))
-    assert context == tokenizer.apply_chat_template(prompt, continue_final_message=True, tokenize=False)
+    render = renderer(tokenizer, {}, {})
+    assert context == render(prompt, continue_final_message=True)
     assert target.lstrip().startswith("four.")
-    assert tokenizer.apply_chat_template(whole, tokenize=False).startswith(
-        (context + target).removesuffix("<|user|>").removesuffix(EOS)
-    )
+    assert render(whole).startswith((context + target).removesuffix("<|user|>").removesuffix(EOS))
