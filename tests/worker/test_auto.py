@@ -205,3 +205,9 @@ def test_the_whole_copy_that_generates_answers_is_counted_where_the_engine_has_n
 
     assert added(LLAMA, type="fsdp") == added(WITH_LORA, type="fsdp") - 2 * 42_000_000 == 2 * 8_030_000_000
     assert added(WITH_LORA, type="ddp") == 2 * 42_000_000
+
+
+def test_zero_2_has_a_second_bucket_to_fill_while_it_reduces_the_first():
+    # With one rank, the stages shard nothing.
+    first, second = (chosen(LLAMA, 400, ranks=1, type="deepspeed", deepspeed={"stage": stage}) for stage in (1, 2))
+    assert second.estimate.state - first.estimate.state == 4 * 2**26
