@@ -161,14 +161,16 @@ def bytes_kept_by_a_layer(spec, group):
 
 
 @pytest.mark.matrix
-def test_a_compiled_layer_keeps_about_as_much_as_an_uncompiled_one(make_trial):
-    """The planner knows only the uncompiled one. On a CPU, attention's output is kept whole and by sequence."""
-    trial, kept = make_trial(lora=LORA), {}
+@pytest.mark.parametrize("lora", [None, {"rank": 1}], ids=["full", "lora"])
+def test_a_compiled_layer_keeps_about_as_much_as_an_uncompiled_one(make_trial, tiny_model, lora):
+    """The planner knows only the uncompiled one. On a CPU, attention's output is kept both whole and by sequence."""
+    trial, kept = make_trial(tiny_model(intermediate_size=112), lora=lora), {}
     for mode, compiles in product(("none", "selective", "full"), (False, True)):
         strategy = {"activationCheckpointing": mode, "compile": compiles}
         (kept[mode, compiles],) = on_ranks(trial, 1, bytes_kept_by_a_layer, strategy=strategy)
-    assert all(kept[mode, True] <= 1.2 * kept[mode, False] for mode, _ in kept), kept
-    assert 0 < kept["full", True] < kept["selective", True] < 0.8 * kept["none", True], kept
+    print({case: round(size / kept["none", False], 3) for case, size in kept.items()})
+    assert all(kept[mode, True] <= 1.1 * kept[mode, False] for mode, _ in kept), kept
+    assert 0 < kept["full", True] < kept["selective", True] <= 2 / 3 * kept["none", False], kept
 
 
 @pytest.mark.matrix

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from finetune_worker.common.errors import NotCompilable
@@ -14,6 +14,7 @@ from finetune_worker.compat.compiler import compile_whole
 from finetune_worker.compat.transformers_private import with_attention
 from finetune_worker.models import attention
 from finetune_worker.models.compiled import opaque_attention
+from finetune_worker.models.compiled.checkpointing import context_function
 from finetune_worker.models.compiled.plain_copy import plain_copy
 from finetune_worker.models.compiled.region import Call, Region
 from finetune_worker.models.log_prob_model import LogProbModel
@@ -32,7 +33,7 @@ def compiled_layers(log_prob_model: LogProbModel, longest_sequence: int, checkpo
     _require_compilable(torch.nn.ModuleList(layers), log_prob_model.packing_obstacle)
     config, windows = model.config.get_text_config(), sliding_windows(model, longest_sequence)
     opaque_config = with_attention(config, opaque_attention.IMPLEMENTATION)
-    function = compile_whole(_forward_of_layer(_kept_results(checkpointing, config)))
+    function = compile_whole(_forward_of_layer(context_function(checkpointing, config)))
     return [_Layer(layer, function, config, opaque_config, windows.get(index)) for index, layer in enumerate(layers)]
 
 
@@ -47,29 +48,12 @@ def _require_compilable(layers: torch.nn.ModuleList, packing_obstacle: str | Non
         raise NotCompilable("layers with experts are compiled only under strategy.type megatron")
 
 
-def _kept_results(checkpointing: str, config: Any) -> list[Any] | None:
-    """Lists the operators that the backward pass does not run again. With None, the compiler chooses."""
-    attend = torch.ops.finetune.attend.default
-    if checkpointing == "selective":
-        return [attend, torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
-    if checkpointing == "full":
-        # The compiler cannot see that attention draws a mask, which a second run would draw differently.
-        has_dropout = any(rate and "drop" in name and "att" in name for name, rate in vars(config).items())
-        return [attend] if has_dropout else []
-    return None
-
-
-def _forward_of_layer(kept: list[Any] | None) -> Callable[..., Any]:
-    contexts: Any = partial(create_selective_checkpoint_contexts, kept)
-    # Without a name for the policy, torch would not cache the graph.
-    contexts.cache_hash = str(kept)
-    checkpoints = kept is not None
-
+def _forward_of_layer(contexts: Callable[[], Any] | None) -> Callable[..., Any]:
     def forward_of_layer(layer: torch.nn.Module, hidden: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
         def run(hidden: Tensor) -> Any:
             return layer(hidden, *args, **kwargs)
 
-        if checkpoints and torch.is_grad_enabled():
+        if contexts is not None and torch.is_grad_enabled():
             return checkpoint(run, hidden, use_reentrant=False, context_fn=contexts)
         return run(hidden)
 
