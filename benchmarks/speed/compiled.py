@@ -30,7 +30,7 @@ def compiled(work: Work, rounds: int) -> None:
             speed, peak, start = (median(map(attrgetter(figure), side)) for figure in figures)
             faster = ratios(runs[COMPILED], side, "tokens_per_second") if name != COMPILED else ""
             print(f"| {name} | {speed:,.0f} | {faster} | {peak / 2**20:,.0f} | {start:.1f} s |")
-        print(f"\nThose starts find the machine's cache. The first took {first.start_seconds:.0f} s.")
+        print(f"\nThose starts find the machine's cache. The first took {first.start_seconds:.0f} s.", flush=True)
         require_same_losses(runs, work.precision)
         if PEER in runs:
             ratio = median(each_ratio(runs[COMPILED], runs[PEER], "tokens_per_second"))

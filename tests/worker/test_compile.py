@@ -168,7 +168,6 @@ def test_a_compiled_layer_keeps_about_as_much_as_an_uncompiled_one(make_trial, t
     for mode, compiles in product(("none", "selective", "full"), (False, True)):
         strategy = {"activationCheckpointing": mode, "compile": compiles}
         (kept[mode, compiles],) = on_ranks(trial, 1, bytes_kept_by_a_layer, strategy=strategy)
-    print({case: round(size / kept["none", False], 3) for case, size in kept.items()})
     assert all(kept[mode, True] <= 1.1 * kept[mode, False] for mode, _ in kept), kept
     assert 0 < kept["full", True] < kept["selective", True] <= 2 / 3 * kept["none", False], kept
 

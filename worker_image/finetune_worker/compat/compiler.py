@@ -56,7 +56,7 @@ def compiling(limit: int) -> Iterator[None]:
     # Inductor's hidden progress bar would make a semaphore, which a rank's exit leaks with a warning.
     tqdm.set_lock(threading.RLock())
     # This logger warns every user of a checkpointing policy against in-place operators, which the layers do not have.
-    logging.getLogger("torch._logging._internal").setLevel(logging.ERROR)
+    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
     # Inductor reads the number of its threads in some places that a function's own options do not reach.
     inductor_config = importlib.import_module("torch._inductor.config")
     try:
