@@ -8,7 +8,9 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from finetune_worker.data.rows import TokenSequence
 from tests.support.cases import first_of_kind, in_matrix
+from tests.support.engines import build, micro_batches_on_device, runs_on_ranks
 from tests.support.models import EXPERTS, byte_tokenizer, write_rows
 from tests.support.reference import assert_parity, assert_same_run, plain_curve
 from tests.support.trial import send
@@ -133,6 +135,22 @@ def test_a_pipeline_stage_with_nothing_to_train(trial_of, offload):
 )
 def test_model_settings(trial_of, model):
     assert_trains_as_the_plain_loop(trial_of(model), 2, megatron(tensor=2))
+
+
+@pytest.mark.matrix
+@runs_on_ranks(model=("mistral", {"sliding_window": 4}), strategy={"type": "megatron"})
+def test_a_new_family_gets_the_window_of_its_configuration(spec, group):
+    from finetune_worker.strategies.megatron import families
+
+    # This comes first, since transformers does not load a model faithfully once the engine has patched torch.
+    ids = torch.arange(20)
+    logits = AutoModelForCausalLM.from_pretrained(spec.model.path)(ids[None]).logits[0, :-1]
+    expected = -torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none")
+    families.architecture_of = lambda _: families.Architecture()
+    strategy = build(spec, group)
+    batches = micro_batches_on_device(strategy, [[TokenSequence.of(ids.tolist(), [True] * len(ids))]])
+    actual = strategy.measure(batches, lambda log_probs, *_: log_probs)
+    torch.testing.assert_close(actual.float().cpu(), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.matrix

@@ -55,6 +55,16 @@ def transformer_config(setup: Setup, architecture: Architecture, meta_model: Any
     )
 
 
+def windows_of(meta_model: Any) -> list[int | None]:
+    """Returns each layer's sliding window.
+
+    Qwen's layers hold theirs, and Mistral's read the configuration's. Llama ignores one, which its class does not name.
+    """
+    config = meta_model.config
+    declared = config.sliding_window if hasattr(type(config), "sliding_window") else None
+    return [getattr(layer.self_attn, "sliding_window", declared) for layer in meta_model.model.layers]
+
+
 def _pipeline_layout(layers: int, count: int) -> list[list[str]]:
     """Assigns layers to pipeline stages. Early stages get any extra ones, since the last also computes the logits."""
     layout = [["decoder"] * (layers // count + (pipeline_stage < layers % count)) for pipeline_stage in range(count)]

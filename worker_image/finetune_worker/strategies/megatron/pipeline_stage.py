@@ -15,7 +15,7 @@ from finetune_worker.data.micro_batches import MicroBatch
 from finetune_worker.models import lm_head
 from finetune_worker.strategies.base import Setup
 from finetune_worker.strategies.megatron import compat
-from finetune_worker.strategies.megatron.config import transformer_config
+from finetune_worker.strategies.megatron.config import transformer_config, windows_of
 from finetune_worker.strategies.megatron.dispatcher import SortingDispatcher
 from finetune_worker.strategies.megatron.families import Architecture
 from finetune_worker.strategies.megatron.layers import PackedSequences, checkpoint_selectively, pipeline_stage_layers
@@ -27,10 +27,9 @@ class PipelineStage(GPTModel):
     def __init__(self, setup: Setup, architecture: Architecture, meta_model: Any) -> None:
         model_config, rotary = meta_model.config, meta_model.model.rotary_emb
         config = transformer_config(setup, architecture, meta_model)
-        windows = [getattr(layer.self_attn, "sliding_window", None) for layer in meta_model.model.layers]
         super().__init__(
             config,
-            pipeline_stage_layers(config, architecture, windows),
+            pipeline_stage_layers(config, architecture, windows_of(meta_model)),
             vocab_size=model_config.vocab_size + -model_config.vocab_size % config.tensor_model_parallel_size,
             max_sequence_length=setup.longest_sequence,
             pre_process=parallel_state.is_pipeline_first_stage(),

@@ -1,7 +1,7 @@
 """Holds one module for each `model_type` that runs under Megatron.
 
-A module's `describe(config)` says how its family differs from Llama. Biases, the activation and the rotary frequencies
-are read from the transformers model, so a family need not describe them.
+A module's `describe(config)` says how its family differs from Llama. Biases, the activation, sliding windows and the
+rotary frequencies are read from the transformers model, so a family need not describe them.
 """
 
 import importlib
