@@ -42,6 +42,8 @@ class Rule:
     message: str
     cel: str
     holds: Callable[[Any], object]
+    # The command line appends this to the message. The API server's message cannot depend on the values.
+    advice: Callable[[Any], str] = lambda _: ""
 
 
 NAME_OR_PATH = Rule(
@@ -68,7 +70,8 @@ class Section(Document):
     def _check_rules(self) -> Self:
         for rule in self.rules:
             if not rule.holds(self):
-                raise ValueError(rule.message)
+                advice = rule.advice(self)
+                raise ValueError(f"{rule.message}.{advice}" if advice else rule.message)
         return self
 
     def digest(self, fields: set[str]) -> str:

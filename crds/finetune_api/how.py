@@ -34,7 +34,8 @@ class DeepSpeed(Section):
     """The ZeRO stage. Stage 1 shards the optimizer state, stage 2 also the gradients, and stage 3 also the weights."""
 
 
-Degree = Annotated[int, Field(ge=1, le=1024), WHOLE]
+_MAX_DEGREE = 1024
+Degree = Annotated[int, Field(ge=1, le=_MAX_DEGREE), WHOLE]
 
 
 class Parallelism(Section):
@@ -58,6 +59,18 @@ class Parallelism(Section):
     def divides(self, ranks: int) -> bool:
         """Whether a world size of `ranks` can be split into groups of these degrees."""
         return ranks % (self.tensor * self.context * self.pipeline) == 0 and ranks % (self.expert * self.pipeline) == 0
+
+    def context_degrees(self, ranks: int) -> list[int]:
+        """Lists the values of `context` that divide a world size of `ranks`, beside the other degrees."""
+        others = self.tensor * self.pipeline
+        return [degree for degree in range(1, min(ranks, _MAX_DEGREE) + 1) if ranks % (others * degree) == 0]
+
+    def advice_on_context(self, ranks: int) -> str:
+        """Returns a sentence to append to a refusal of `ranks`, if `context` is to blame."""
+        working = self.context_degrees(ranks)
+        if not working or self.context in working:
+            return ""
+        return f" With a world size of {ranks}, context can be one of {', '.join(map(str, working))}."
 
 
 class Strategy(Section):

@@ -108,6 +108,7 @@ class Spec(Section):
                 self.workers.may_leave_processes_to_gpus
                 or self.strategy.parallelism.divides(self.workers.nodes * self.workers.processes)
             ),
+            lambda self: self.strategy.parallelism.advice_on_context(self.workers.nodes * self.workers.processes),
         ),
         Rule(
             "method grpo needs grpo.rewards or grpo.agent",

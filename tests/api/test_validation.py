@@ -145,6 +145,21 @@ def test_the_command_line_refuses(tmp_path, case):
     assert words in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("parallelism", "ending"),
+    [
+        ({"context": 4}, "times pipeline. With a world size of 6, context can be one of 1, 2, 3, 6."),
+        ({"tensor": 2, "context": 2}, "times pipeline. With a world size of 6, context can be one of 1, 3."),
+        ({"tensor": 4, "context": 2}, "times pipeline"),
+        ({"expert": 4, "context": 2}, "times pipeline"),
+    ],
+)
+def test_the_command_line_lists_the_context_degrees_that_divide_the_ranks(tmp_path, parallelism, ending):
+    with pytest.raises(JobFileError) as refusal:
+        load(tmp_path, manifest(strategy={"type": "megatron", "parallelism": parallelism}, workers={"nodes": 6}))
+    assert str(refusal.value).removesuffix(".").endswith(ending.removesuffix("."))
+
+
 @pytest.mark.control_plane
 @cases(REFUSED)
 def test_the_api_server_refuses(api_server, case):

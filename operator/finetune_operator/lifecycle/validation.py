@@ -14,11 +14,13 @@ _MAX_COPIED_BYTES = 32 * 2**20
 
 def indivisible_ranks(job: FineTuneJob, processes_per_node: int) -> str | None:
     """Returns why the parallel degrees do not fit pods with this many ranks, or None if they do."""
-    if job.spec.strategy.parallelism.divides(ranks := job.spec.workers.nodes * processes_per_node):
+    degrees, ranks = job.spec.strategy.parallelism, job.spec.workers.nodes * processes_per_node
+    if degrees.divides(ranks):
         return None
     return (
         f"The number of ranks is {ranks}, and has to be a multiple of strategy.parallelism's tensor times context "
         "times pipeline, and of its expert times pipeline. Change the degrees, or workers.nodes or processesPerNode."
+        f"{degrees.advice_on_context(ranks)}"
     )
 
 

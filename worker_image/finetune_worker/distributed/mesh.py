@@ -29,6 +29,7 @@ class Mesh:
                 "strategy.parallelism needs a number of ranks that is a multiple of tensor * context * pipeline "
                 f"({degrees.tensor * degrees.context * degrees.pipeline}) and of expert * pipeline "
                 f"({degrees.expert * degrees.pipeline}), but there are {self.ranks}. Change the degrees or the workers."
+                f"{degrees.advice_on_context(self.ranks)}"
             )
 
     @property

@@ -9,7 +9,7 @@ from finetune_worker.planner.sizes import JobSizes
 def context_degrees(degrees: how.Parallelism, sizes: JobSizes, ranks: int) -> list[int]:
     """Lists the degrees that work beside the job's other ones. Each rank needs at least one attention head."""
     most = 1 if sizes.splitting_obstacle else max(1, sizes.attention_heads // degrees.tensor)
-    return [degree for degree in range(1, most + 1) if ranks % (degrees.tensor * degree * degrees.pipeline) == 0]
+    return [degree for degree in degrees.context_degrees(ranks) if degree <= most]
 
 
 def require_splittable(degrees: how.Parallelism, sizes: JobSizes, ranks: int) -> None:
