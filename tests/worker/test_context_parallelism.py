@@ -1,10 +1,19 @@
 """Splitting sequences over ranks changes a rank's memory, and nothing about the training."""
 
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import pytest
 
+from finetune_worker import seam
+from finetune_worker.common.errors import InvalidStrategy
+from finetune_worker.data.rows import TokenSequence
+from finetune_worker.methods.sft import loss_function
+from finetune_worker.trainer.loop import Loop, TrainState
+from finetune_worker.trainer.update_barrier import UpdateBarrier
 from tests.support.activation_bytes import activation_bytes
 from tests.support.cases import ENGINE_MODULES, first_of_kind, in_matrix
-from tests.support.engines import on_ranks
+from tests.support.engines import build, on_ranks, runs_on_ranks
 from tests.support.models import EXPERTS, SPECIAL_PATHS, WHOLE_BLOCKS, pairs, prompts, write_rows
 from tests.support.ratings import ratings
 from tests.support.reference import assert_parity, assert_same_run, plain_curve
@@ -156,6 +165,32 @@ def test_what_cannot_work_is_refused_with_the_degrees_that_can(make_trial, tiny_
     outcome = make_trial(tiny_model(model[0], **model[1]), strategy=strategy).attempt(ranks).outcome
     assert (outcome.kind, outcome.reason) == ("Invalid", "InvalidStrategy")
     assert message in outcome.message
+
+
+def test_an_engine_that_knows_nothing_of_it_is_refused_by_name(make_trial):
+    class Released(seam.Strategy):
+        accumulate = measure = update = state = restored = None
+
+    spec = make_trial(strategy=split("ddp")).spec(workers={"nodes": 2})
+    with pytest.raises(InvalidStrategy, match="ddp has no context parallelism"):
+        Released(seam.Setup(spec, SimpleNamespace(size=2, nodes=2, rank=0), None, 100))
+
+
+@pytest.mark.matrix
+@runs_on_ranks(2, strategy=split("ddp", precision="fp32"))
+def test_a_method_that_makes_its_own_micro_batches_gets_the_same_gradient(spec, group):
+    rows = [[TokenSequence.of(list(range(9)), [True] * 9)]]
+
+    def first_step(deal):
+        strategy, recorder = build(spec, group), Mock()
+        method = Mock(objective=lambda *_: seam.Objective(rows, deal(strategy), loss_function(rows)))
+        start = TrainState.of(None, strategy.setup.dtype)
+        Loop(spec, group, strategy, method, Mock(total_steps=1), None, Mock(), recorder, start, UpdateBarrier(0)).run()
+        figures = recorder.finished.call_args.args[2]
+        return figures["loss"], figures["grad_norm"]
+
+    own = first_step(lambda strategy: seam.micro_batches(rows, strategy.data_rank, strategy.data_size, 100))
+    assert own == first_step(lambda strategy: strategy.micro_batches(rows))
 
 
 @pytest.mark.matrix

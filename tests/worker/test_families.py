@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from finetune_api.how import Strategy
 from finetune_worker.common.errors import JobError
 from finetune_worker.data.rows import TokenSequence
 from finetune_worker.methods.sft import loss_function
@@ -145,6 +146,28 @@ def test_the_first_loss_is_the_models_own_and_the_log_says_what_is_off(first_ste
     assert reason in log if reason else "because" not in log
     assert "in chunks" not in log
     assert micro_batches == MICRO_BATCHES.get(family, 1)
+
+
+def split_and_whole(spec, group, folders):
+    """Returns each model's loss and gradient norm with `spec`'s strategy, and with a plain one."""
+    rows = [[TokenSequence.of(sample, [place >= PROMPT for place in range(len(sample))])] for sample in SAMPLES]
+
+    def first_step(folder, settings):
+        model = spec.model.model_copy(update={"path": folder})
+        strategy = build(spec.model_copy(update={"model": model, "strategy": settings}), group)
+        loss = strategy.accumulate(micro_batches_on_device(strategy, rows), loss_function(rows))
+        return *group.totals(loss[None]), strategy.update(0.0, 1.0)
+
+    plain = Strategy.model_validate({"type": "fsdp", "precision": "fp32"})
+    return {name: [first_step(folder, each) for each in (spec.strategy, plain)] for name, folder in folders.items()}
+
+
+@pytest.mark.matrix
+def test_the_families_that_pack_can_be_split_and_checkpointed_selectively(make_trial, folders):
+    packed = {family: folders[family] for family, (_, reason) in FAMILIES.items() if reason is PACKED}
+    strategy = {"type": "fsdp", "precision": "fp32", "activationCheckpointing": "selective"}
+    results, _ = on_ranks(make_trial(), 2, split_and_whole, packed, strategy=strategy | {"parallelism": {"context": 2}})
+    assert [name for name, (split, whole) in results.items() if split != pytest.approx(whole, rel=1e-4)] == []
 
 
 @pytest.mark.matrix

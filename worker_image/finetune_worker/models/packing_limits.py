@@ -77,5 +77,5 @@ def splitting_obstacle(model: Any, takes_media: bool, longest_sequence: int) -> 
 def unsplittable(degree: int, obstacle: str) -> InvalidStrategy:
     return InvalidStrategy(
         f"strategy.parallelism.context is {degree}, but sequences cannot be split over ranks, because {obstacle}. "
-        "The only degree that works is 1. To save memory, lower data.maxLength or set strategy.type to fsdp."
+        "The only degree that works is 1. To save memory, lower data.maxLength."
     )

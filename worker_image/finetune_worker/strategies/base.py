@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from finetune_api import how
 from finetune_api.spec import Spec
@@ -127,12 +128,17 @@ class Strategy(ABC):
     pads_up_to: int = 0
     # True if the forward pass reads the trainable weights in fp32 under autocast, and not as copies in its own dtype.
     autocasts_weights: bool = False
+    # True if the forward pass computes only a micro-batch's `share`, as context parallelism needs.
+    splits_sequences: bool = False
     # Before each `update`, the training loop sets this to the sum of all ranks' `gradient_squares`.
     summed_squares: float | None = None
     _adopted: LogProbModel | None = None
+    _context_group: ProcessGroup | None = None
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
+        if (degree := setup.mesh.degrees.context) > 1 and not self.splits_sequences:
+            raise unsplittable(degree, f"strategy.type {setup.spec.strategy.type} has no context parallelism")
         self.data_rank, self.data_size = setup.mesh.data_rank, setup.mesh.data_size
         self._context_group = setup.mesh.context_group
 
@@ -141,7 +147,9 @@ class Strategy(ABC):
         self._adopted = log_prob_model
         self.packs, self.pads_up_to = log_prob_model.packs, log_prob_model.pads_up_to
         if self._context_group is not None and log_prob_model.packing_obstacle:
-            raise unsplittable(self._context_group.size(), log_prob_model.packing_obstacle)
+            # The planner could not know this, so it may have chosen the degree itself.
+            refusal = unsplittable(self._context_group.size(), log_prob_model.packing_obstacle)
+            raise InvalidStrategy(f"{refusal} If strategy.type is auto, set it to fsdp, which keeps the degree at 1.")
         if self.setup.checkpoints_selectively:
             keep_projections(log_prob_model.model)
 
@@ -159,7 +167,11 @@ class Strategy(ABC):
         batches = micro_batches(rows, self.data_rank, self.data_size, max_tokens, whole_rows, pads_up_to)
         if self.setup.media:
             self.setup.media.expect(batches)
-        return batches if self._context_group is None else [with_share(each, self._context_group) for each in batches]
+        return list(map(self.with_context_share, batches))
+
+    def with_context_share(self, batch: MicroBatch) -> MicroBatch:
+        """Under context parallelism, gives a micro-batch on the host this rank's `share`, unless it has that."""
+        return batch if self._context_group is None or batch.share else with_share(batch, self._context_group)
 
     def tallies(self) -> Tensor:
         """Returns sums about the last call of `accumulate`, which the loop adds up over the ranks for `figures`."""

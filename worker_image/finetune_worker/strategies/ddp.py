@@ -22,7 +22,7 @@ from finetune_worker.strategies.probe import enable_fast_paths
 
 
 class DdpStrategy(Strategy):
-    autocasts_weights = True
+    autocasts_weights = splits_sequences = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

@@ -27,6 +27,8 @@ from finetune_worker.strategies.probe import enable_fast_paths
 
 
 class FsdpStrategy(Strategy):
+    splits_sequences = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         model_spec = setup.model_spec

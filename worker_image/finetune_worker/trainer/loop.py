@@ -136,7 +136,9 @@ class Loop:
             pause()
             return objective.loss_of(log_probs, batch) * scale
 
-        local_loss = strategy.accumulate([batch.to(group.device) for batch in objective.batches], scaled_loss)
+        # A method may make micro-batches of its own. Each context-parallel rank would add the whole gradient of those.
+        on_device = [strategy.with_context_share(batch).to(group.device) for batch in objective.batches]
+        local_loss = strategy.accumulate(on_device, scaled_loss)
         # Ranks that divide one model between them run the same micro-batches.
         local_micro_batches = torch.tensor(
             sum(batch.weight for batch in objective.batches) * strategy.data_size / group.size

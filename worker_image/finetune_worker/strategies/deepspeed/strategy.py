@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 
 class DeepSpeedStrategy(Strategy):
+    splits_sequences = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         init_deepspeed(setup.group.device)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class MegatronStrategy(Strategy):
-    packs = True
+    packs = splits_sequences = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

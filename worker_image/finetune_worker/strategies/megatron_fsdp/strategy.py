@@ -21,6 +21,8 @@ from finetune_worker.strategies.probe import enable_fast_paths
 
 
 class MegatronFsdpStrategy(Strategy):
+    splits_sequences = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         if setup.group.device.type == "cpu":
