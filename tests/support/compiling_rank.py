@@ -133,7 +133,7 @@ def runs_graphs_uncompiled_on_simulated_gpus():
 
     def simulated(function):
         def call(*args, **kwargs):
-            with Requests(), Dispatch():
+            with torch._C._EnableTorchFunction(), Requests(), Dispatch():
                 return function(*args, **kwargs)
 
         return call
