@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 import sys
 import time
 from collections import Counter
@@ -16,18 +17,20 @@ from finetune_worker.agent.fork_server import warm_up
 from tests.support.cluster.fixtures import jailed_cluster
 from tests.support.cluster_job import ClusterJob, curve
 from tests.support.models import chats, pairs, prompts, save_tiny_model, write_rows
+from tests.support.ratings import ratings
 from tests.support.trial import Trial
 
 ENGINES = {
     "ddp": {},
-    "fsdp": {},
+    "fsdp": {"parallelism": {"context": 2}, "activationCheckpointing": "selective"},
     "deepspeed": {"deepspeed": {"stage": 3}},
     "megatron": {"parallelism": {"tensor": 2}},
     "megatron-fsdp": {},
 }
-ROWS = {"sft": chats, "dpo": pairs, "grpo": prompts}
+ROWS = {"sft": chats, "dpo": pairs, "kto": ratings, "grpo": prompts, "distill": prompts}
 REWARD = {"name": "long", "source": "def reward(completion):\n    return len(completion)"}
-SETTINGS = {"grpo": {"grpo": {"generations": 2, "maxNewTokens": 3, "rewards": [REWARD]}}}
+SAMPLING = {"generations": 2, "maxNewTokens": 3}
+BLOCKS = {"grpo": {**SAMPLING, "rewards": [REWARD]}, "distill": {**SAMPLING, "teacher": {"path": "teacher"}}}
 # The learning rate does not depend on the run's length, so a job can go on for as long as its faults take.
 TRAINING = {"maxSteps": 10**6, "batchSize": 3, "learningRate": 1e-4, "schedule": "constant"}
 # Slow steps leave the cores to the pods that are starting, and the undisturbed run few steps to do.
@@ -56,9 +59,10 @@ def soak_job(cluster, scratch: Path, engine: str, method: str, count: int, seed:
         "training": TRAINING,
         "strategy": {"type": engine, "precision": "fp32", **ENGINES[engine]},
     }
-    spec |= SETTINGS.get(method, {})
+    spec |= {method: BLOCKS[method]} if method in BLOCKS else {}
     job = ClusterJob(cluster)
     job.claim.put(scratch / "model", "base")
+    job.claim.put(scratch / "teacher", "teacher")
     job.claim.put(scratch / f"{method}.jsonl", "chats.jsonl")
     job.sabotage(PACE)
     preload = PRELOAD.format(module=module_of(engine))
@@ -86,6 +90,7 @@ def compare(struck: StruckJob, spec: dict, scratch: Path) -> str:
     status, metrics, folder = struck.job.status, struck.job.metrics, struck.run_folder
     steps = status["checkpoint"]["step"]
     calm = Trial(scratch / struck.job.namespace, scratch / "model", scratch / f"{spec['method']}.jsonl", **spec)
+    shutil.copytree(scratch / "teacher", calm.storage / "teacher")
     calm.finish(2, training={"maxSteps": steps})
     assert [line["step"] for line in metrics] == list(range(1, steps + 1))
     assert curve(metrics) == calm.curve, "The losses differ."
@@ -104,6 +109,7 @@ def soak(engines: list[str], methods: list[str], count: int, seed: int) -> None:
     with TemporaryDirectory() as name, jailed_cluster(scratch := Path(name)) as cluster:
         cluster.install_operator()
         save_tiny_model(scratch / "model", attention_dropout=0.1)
+        save_tiny_model(scratch / "teacher", seed=1)
         for method in methods:
             write_rows(scratch / f"{method}.jsonl", ROWS[method](103))
         for engine in engines:

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import pytest
 import torch
+from torch.utils._device import _device_constructors
 
 from finetune_worker.compat import cuda_on_cpu
 from tests.compat.forked import in_fork
@@ -49,6 +50,17 @@ def working_calls(redirected):
 
 def test_none_of_the_calls_works_in_plain_torch():
     assert in_fork(working_calls, False) == set()
+
+
+def is_made_on_the_default_device():
+    _device_constructors.cache_clear()
+    cuda_on_cpu.redirect()
+    with torch.device("meta"):
+        return torch.empty(1).is_meta
+
+
+def test_a_redirected_factory_still_obeys_the_default_device():
+    assert in_fork(is_made_on_the_default_device)
 
 
 def test_all_of_the_calls_work_once_redirected():

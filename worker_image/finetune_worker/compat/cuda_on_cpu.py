@@ -45,6 +45,10 @@ def redirect() -> None:
     replace(torch.cuda, "default_stream", lambda device=None: stream)
     replace(torch.cuda, "stream", lambda stream: nullcontext())
     replace(torch.cuda, "is_current_stream_capturing", lambda: False)
+    # torch lists the factories that obey `with torch.device` once, at the first use. If it listed our wrappers, the
+    # originals would stop obeying, and `from_pretrained` would return a model that computes wrong results.
+    with torch.device("cpu"):
+        torch.empty(0)
     for name in _FACTORIES:
         replace(torch, name, _cpu_factory(getattr(torch, name)))
     replace(torch.Tensor, "cuda", lambda tensor, *_args, **_kwargs: tensor)
