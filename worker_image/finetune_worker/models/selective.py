@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils.checkpoint import get_device_states, set_device_states
 
 from finetune_worker.compat.torch_private import version_of
 from finetune_worker.models.saved_views import SavedView, pack_weights, unpack
@@ -25,6 +24,8 @@ Result = TypeVar("Result")
 _Runner = Callable[[Callable[..., Any], Sequence[Tensor]], Any]
 
 _runner: ContextVar[_Runner | None] = ContextVar("runner", default=None)
+# A Function gets a node in the graph only if one of its inputs needs a gradient.
+_ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
 def product(function: Callable[..., Result], *inputs: Tensor) -> Result:
@@ -74,12 +75,12 @@ class _Products:
             self._kept.pop()
 
     def _record(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
-        recomputed, owners = _recomputed_later(inputs), list(inputs)
+        recomputed, owners = _Recomputed(inputs), list(inputs)
 
         def pack(tensor: Tensor) -> Tensor | SavedView:
             for index, owner in enumerate(owners):
                 if _lies_in(tensor, owner):
-                    return SavedView.of(tensor, owner, partial(lambda index: recomputed()[index], index))
+                    return SavedView.of(tensor, owner, partial(recomputed.get, index))
             return pack_weights(tensor)
 
         with saved_tensors_hooks(pack, unpack):
@@ -91,7 +92,7 @@ class _Products:
 
     def replay(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
         # The checkpoint ends the recomputation here, if these are the last tensors that it was asked for.
-        _recomputed_later(inputs)
+        _Recomputed(inputs)
         if not self._kept:
             self._checkpoints.needs_last_product = True
         elif (kept := self._kept.popleft()).is_unchanged:
@@ -105,15 +106,21 @@ def _lies_in(tensor: Tensor, owner: Tensor) -> bool:
     return tensor.untyped_storage() is owner.untyped_storage() and tensor.dtype == owner.dtype
 
 
-def _recomputed_later(tensors: Sequence[Tensor]) -> Callable[[], tuple[Tensor, ...]]:
-    """Hands tensors to the enclosing checkpoint. The function that is returned gets them in the backward pass."""
-    handle = _Saving.apply(torch.empty(0, requires_grad=True), *(tensor.detach() for tensor in tensors))
-    # A checkpoint gives each tensor out only once.
-    return cache(lambda: handle.grad_fn.saved_tensors)
+class _Recomputed:
+    """Hands tensors to the enclosing checkpoint, and gets them back from it in the backward pass."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._handle = _Saving.apply(_ANCHOR, *(tensor.detach() for tensor in tensors))
+        self._tensors: Sequence[Tensor] = ()
+
+    def get(self, index: int) -> Tensor:
+        # A checkpoint gives each tensor out only once.
+        self._tensors = self._tensors or self._handle.grad_fn.saved_tensors
+        return self._tensors[index]
 
 
 class _Saving(torch.autograd.Function):
-    """A node outside the model's graph, which only saves tensors. Its first input makes autograd create it."""
+    """A node outside the model's graph, which only saves tensors."""
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> Tensor:
@@ -123,14 +130,14 @@ class _Saving(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class _Kept:
-    """A product's result, and the state in which it left the random generators, since an adapter may have dropout."""
+    """A product's result, and the state in which it left the random generator, since an adapter may have dropout."""
 
     # The result's items, which are detached if they are tensors.
     items: list[Any]
     is_tuple: bool
     versions: list[int]
-    host_random_state: Tensor
-    device_random_states: tuple[list[int], list[Tensor]]
+    device: torch.device
+    random_state: Tensor
 
     @classmethod
     def of(cls, result: Any, inputs: Sequence[Tensor]) -> "_Kept":
@@ -139,9 +146,9 @@ class _Kept:
             item.detach().requires_grad_(item.requires_grad) if isinstance(item, Tensor) else item
             for item in (result if isinstance(result, tuple) else [result])
         ]
-        return cls(
-            items, isinstance(result, tuple), _versions(items), torch.get_rng_state(), get_device_states(*inputs)
-        )
+        device = inputs[0].device
+        random_state = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+        return cls(items, isinstance(result, tuple), _versions(items), device, random_state)
 
     @property
     def is_unchanged(self) -> bool:
@@ -149,9 +156,10 @@ class _Kept:
         return _versions(self.items) == self.versions
 
     def restore(self) -> Any:
-        torch.set_rng_state(self.host_random_state)
-        if self.device_random_states[0]:
-            set_device_states(*self.device_random_states, device_type="cuda")
+        if self.device.type == "cuda":
+            torch.cuda.set_rng_state(self.random_state, self.device)
+        else:
+            torch.set_rng_state(self.random_state)
         return tuple(self.items) if self.is_tuple else self.items[0]
 
 
