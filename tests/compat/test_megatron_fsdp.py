@@ -66,8 +66,8 @@ def test_replicas_all_reduce_their_gradients_only_if_we_mark_the_last_micro_batc
         replace(compat, "set_last_micro_batch", lambda engine, is_last: None)
     strategy = build(spec, group)
     accumulate_some_rows(strategy)
-    norms = group.control.all_gather(strategy.update(0.01, 1.0))
-    assert (norms[0] == norms[1]) == patched
+    squares = group.control.all_gather(strategy.gradient_squares().item())
+    assert (squares[0] == squares[1]) == patched
 
 
 @pytest.mark.parametrize("patched", [False, True])

@@ -36,7 +36,8 @@ def test_json_has_the_counts_and_the_first_rows_in_file_order(check, tmp_path):
         **{"rows": 5, "skipped": 1, "truncated": 0, "tokens": 115, "supervisedTokens": 10, "steps": 6},
         **{"longestSequence": 23, "warnings": [], "device": "cpu"},
         **dict.fromkeys(("memoryPerRankBytes", "saveBufferBytes", "checkpointBytes"), ANY),
-        "strategy": {"type": "ddp", "precision": "fp32", "microBatchTokens": 640, "activationCheckpointing": "none"},
+        "strategy": {"type": "ddp", "precision": "fp32", "microBatchTokens": 640, "activationCheckpointing": "none"}
+        | {"parallelism": dict.fromkeys(("tensor", "pipeline", "expert", "context"), 1)},
         "samples": [{"sequences": [{"ids": context + ids, "labels": [-100] * 21 + ids}]} for ids in targets],
     }
     assert "Skipped chats.jsonl, line 1" in result.stderr

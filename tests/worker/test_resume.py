@@ -164,8 +164,10 @@ def test_a_checkpoint_is_safetensors_and_json(stopped):
 
 def test_it_saves_by_the_clock(make_trial):
     trial = make_trial(training={"maxSteps": 10**6}, checkpoint={"everySeconds": 1})
-    ended = trial.attempt(TWO, lambda report: report.checkpoint, send(signal.SIGKILL))
-    saved = trial.metrics[ended.report.checkpoint.step - 1]
+    reports = []
+    # After a kill, metrics.jsonl may lack the last steps.
+    ended = trial.attempt(TWO, lambda report: report.checkpoint, send(signal.SIGTERM), on_report=reports.append)
+    saved = trial.metrics[next(report.checkpoint.step for report in reports if report.checkpoint) - 1]
     assert saved["time"] - ended.report.resumption.time > 0.9
 
 
