@@ -80,8 +80,7 @@ def soak_job(cluster, scratch: Path, engine: str, method: str, count: int, seed:
     for number, fault in enumerate(draw.choices(list(FAULTS), list(FAULTS.values()), k=count), start=1):
         struck.strike(fault)
         print(f"{time.strftime('%X')} {engine} {method} {number}: {fault}", file=sys.stderr, flush=True)
-    struck.wait_for_recovery()
-    job.suspend()
+    struck.suspend()
     return struck, spec
 
 
@@ -92,7 +91,7 @@ def compare(struck: StruckJob, spec: dict, scratch: Path) -> str:
     calm = Trial(scratch / struck.job.namespace, scratch / "model", scratch / f"{spec['method']}.jsonl", **spec)
     shutil.copytree(scratch / "teacher", calm.storage / "teacher")
     calm.finish(2, training={"maxSteps": steps})
-    assert [line["step"] for line in metrics] == list(range(1, steps + 1))
+    assert [line["step"] for line in metrics] == list(range(1, steps + 1)), (steps, metrics[-1])
     assert curve(metrics) == calm.curve, "The losses differ."
     assert last_checkpoint(folder) == last_checkpoint(calm.folder), "The weights or the moments differ."
     # No fault makes a rank raise or abort, so one that did has met a defect.

@@ -68,6 +68,13 @@ class StruckJob:
         wait_for(has_struck, f"a chance for the fault: {fault}", 600, 1)
         self.faults.append(fault)
 
+    def suspend(self) -> None:
+        """Suspends the job while it trains. Another job's fault to a node would cost it the save of its last step."""
+        with _CLUSTER_WIDE:
+            self._struck_at = time.time()
+            self.wait_for_recovery()
+            self.job.suspend()
+
     def may_go_on_after(self, fault: str) -> bool:
         """Whether the attempt may survive the fault."""
         return fault.endswith("briefly") or fault.startswith("node")
